@@ -1,9 +1,9 @@
-"""What the client adds to a request, and how soon a later turn's first token comes in process.
+"""What the client adds to a request, and how long a later turn takes in process.
 
     python -m benchmarks.client ROWS.jsonl [--model MODEL]
 
 The rows should share a catalogue. The first figure is the client's time less that of a bare POST of the same body,
-to a server that answers at once. For the second, both sides get each turn's whole prompt and stop after one token.
+to a server that answers at once. For the others, both sides get each turn's whole prompt.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from statistics import median
 
 from benchmarks.measuring import SMOLLM
-from tooltune import Client, CutOff
+from tooltune import Client, CutOff, MalformedReply
 from tooltune.chat.conversation import Chat
 from tooltune.config import DataSettings, FormatSettings, TrainingSettings
 from tooltune.eval.cases import read_cases
@@ -59,21 +59,21 @@ def overhead(chats: list[Chat]) -> None:
     print(f"Median request: client {ours:.2f} ms, bare POST {floor:.2f} ms, added {ours - floor:.2f} ms")
 
 
-def first_tokens(name: str, chats: list[Chat]) -> None:
+def in_process(name: str, chats: list[Chat], title: str, max_tokens: int) -> None:
     model, client = LocalModel.locate(name), Client(name)
     tokenizer = model.tokenizer(FormatSettings())
     peer = load_for_scoring(model.files, model.adapter, TrainingSettings(prefix_tree=False))
 
     def with_client(chat: Chat) -> None:
-        with suppress(CutOff):
-            client.chat(chat.to_openai()["messages"], tools=chat.tools, max_tokens=1)
+        with suppress(CutOff, MalformedReply):
+            client.chat(chat.to_openai()["messages"], tools=chat.tools, max_tokens=max_tokens)
 
     def with_generate(chat: Chat) -> None:
-        plain.generate(peer, [tokenizer.prompt(chat)], tokenizer.stop_ids, 1)
+        plain.generate(peer, [tokenizer.prompt(chat)], tokenizer.stop_ids, max_tokens)
 
     pairs = [(milliseconds(with_generate, chat), milliseconds(with_client, chat)) for chat in chats]
     theirs, ours = (sum(side) / len(side) for side in zip(*pairs[1:], strict=True))
-    print(f"First token of a later turn: generate {theirs:.0f} ms, client {ours:.0f} ms, {theirs / ours:.1f}x")
+    print(f"{title} of a later turn: generate {theirs:.0f} ms, client {ours:.0f} ms, {theirs / ours:.1f}x")
 
 
 def main() -> None:
@@ -86,7 +86,8 @@ def main() -> None:
     cases = read_cases(DataSettings(train=arguments.rows))
     chats = [Chat(case.conversation.messages[:turn], case.conversation.tools) for case in cases for turn in case.turns]
     overhead(chats[: arguments.turns])
-    first_tokens(arguments.model, chats[: arguments.turns])
+    for title, max_tokens in (("First token", 1), ("Whole reply", 96)):
+        in_process(arguments.model, chats[: arguments.turns], title, max_tokens)
 
 
 if __name__ == "__main__":

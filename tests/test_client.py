@@ -11,12 +11,15 @@ from typing import Annotated, Literal
 
 import jsonschema
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 from typer.testing import CliRunner
 
 from tests import calendar_tools
-from tests.helpers import WEATHER, call_turn
+from tests.helpers import WEATHER, call_turn, save_tiny_model
 from tooltune import Client, CutOff, MalformedReply, PromptTooLong, StepLimit, Tool, UserError
+from tooltune.chat import drafts, grammar
 from tooltune.chat.conversation import Chat, Message
 from tooltune.cli.main import app
 from tooltune.model import plain
@@ -193,3 +196,53 @@ def test_a_reused_cache_changes_no_token(local):
     first = list(range(300, 340))
     for prompt in (first[1:], first, first, [*first[:20], 5, 6, 7], [*first, 9]):
         assert session.generate(prompt, 5, None, 0, None) == plain.generate(session.model, [prompt], stops, 5)[0]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_drafts_save_passes_and_change_no_token(local, temperature, monkeypatch):
+    session, tokenizer = local._backend._session, local._backend._tokenizer
+    session.model.float()
+    tools = [Tool.from_function(calendar_tools.date_range)]
+    prompt, rules = tokenizer.prompt(Chat((Message("user", "?"),), tuple(tools))), grammar.for_calls(tokenizer, tools)
+    passes, advance = [], session._advance
+    monkeypatch.setattr(session, "_advance", lambda *given: passes.append(given) or advance(*given))
+
+    with monkeypatch.context() as undrafted:
+        undrafted.setattr(drafts.Drafter, "after", lambda *_: [])
+        expected = session.generate(prompt, 30, rules, temperature, 0)
+    assert len(passes) == len(expected)
+    # With two wrong tokens put in, so that some drafts are taken only in part.
+    for outlines, most in ((expected, 5), ([*expected[:3], 7, *expected[3:12], 7, *expected[12:]], 12)):
+        passes.clear()
+        assert session.generate(prompt, 30, rules, temperature, 0, outlines) == expected
+        assert len(passes) <= most
+
+
+def test_an_outline_is_a_reply_that_calls_its_tool(local):
+    tokenizer = local._backend._tokenizer
+    outline = drafts.call_outlines(tokenizer, [Tool.from_function(calendar_tools.date_range)])
+    (call,) = tokenizer.read_reply(outline).calls
+    assert (call.name, list(call.arguments)) == ("date_range", ["count", "unit"])
+
+
+@given(*[st.lists(st.sampled_from([0, 1, 0xD800, 255_999]), max_size=12)] * 3)
+def test_a_draft_is_what_followed_the_last_token_before(prompt, outlines, reply):
+    known, draft = prompt + outlines + reply, drafts.Drafter(prompt, outlines).after(reply)
+    if not reply:
+        assert draft == outlines[:7]
+    elif reply[-1] in known[:-1]:
+        assert draft
+        assert [reply[-1], *draft] in [known[start : start + 1 + len(draft)] for start in range(len(known))]
+    else:
+        assert draft == []
+
+
+def test_a_model_with_recurrent_layers_decodes_as_transformers_does(smollm_files, tmp_path):
+    save_tiny_model("lfm2", smollm_files.folder, tmp_path, vocab_size=49152, layer_types=["conv", "full_attention"])
+    backend = Client(tmp_path)._backend
+    session, stops = backend._session, backend._tokenizer.stop_ids
+    session.model.float()
+    for prompt in ([5, 6, 7] * 9, [5, 6, 7] * 5 + [8], [5, 6, 7] * 400):
+        assert (
+            session.generate(prompt, 6, None, 0, None, [1, 4]) == plain.generate(session.model, [prompt], stops, 6)[0]
+        )

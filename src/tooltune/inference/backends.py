@@ -106,7 +106,7 @@ class _InProcess:
         self._session = Session(model.files, model.adapter, self._tokenizer)
 
     def reply(self, request: Request) -> Reply:
-        from tooltune.chat import grammar
+        from tooltune.chat import drafts, grammar
 
         tokenizer, rules = self._tokenizer, None
         try:
@@ -120,6 +120,7 @@ class _InProcess:
         elif request.value_schema:
             rules = grammar.for_value(tokenizer, request.value_schema)
         limit = min(request.max_tokens, self._context - len(prompt))
+        outlines = drafts.call_outlines(tokenizer, request.allowed_tools)
         with self._lock:
-            tokens = self._session.generate(prompt, limit, rules, request.temperature, request.seed)
+            tokens = self._session.generate(prompt, limit, rules, request.temperature, request.seed, outlines)
         return tokenizer.read_reply(tokens)
