@@ -1,12 +1,19 @@
 """What the benchmarks have in common."""
 
 import subprocess
+import sys
 import time
 from contextlib import suppress
 
 import psutil
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def tooltune(*arguments: object) -> str:
+    """A command's standard output."""
+    command = [sys.executable, "-m", "tooltune", *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def watched(command: list[str]) -> tuple[float, int]:

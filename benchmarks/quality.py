@@ -1,6 +1,6 @@
 """BFCL scores of a recipe's base model, of plain SFT in stock TRL, and of the recipe itself.
 
-    python -m benchmarks.quality RECIPE [key=value ...] --bfcl FOLDER [--sides NAME ...]
+    python -m benchmarks.quality RECIPE [key=value ...] --bfcl FOLDER [--sides NAME ...] [--plain-steps N]
 
 Plain SFT gets the recipe's rows without augmentation, in the same order, with its prompt format, labels, adapter and
 schedule. Results are kept in the recipe's `output_dir`, with `-quality` added, and a second call reuses them.
@@ -9,11 +9,10 @@ schedule. Results are kept in the recipe's `output_dir`, with `-quality` added, 
 import argparse
 import json
 import math
-import subprocess
-import sys
 from pathlib import Path
 from statistics import mean
 
+from benchmarks.measuring import tooltune
 from tooltune.config import Recipe
 from tooltune.data.job import Job
 from tooltune.data.packing import token_rows
@@ -52,11 +51,6 @@ def train_plain(recipe: Recipe, folder: Path) -> None:
     trainer.model.save_pretrained(folder / "adapter")
 
 
-def tooltune(*arguments: object) -> str:
-    command = [sys.executable, "-m", "tooltune", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
 def training_cell(folder: Path) -> str:
     """Without the first step, in which TRL's side compiles."""
     lines = map(json.loads, (folder / "log.jsonl").read_bytes().splitlines())
@@ -80,6 +74,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--bfcl", required=True, help="a folder with the five categories")
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--plain-steps", type=int, help="fewer than the recipe's, to give both sides the same time")
     arguments = parser.parse_args()
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
@@ -94,16 +89,10 @@ def main() -> None:
         elif side == "plain":
             if not (root / "plain/adapter").exists():
                 unchanged = ["augment={mode: none}", f"output_dir={root / 'rows'}"]
+                unchanged += [f"training.max_steps={arguments.plain_steps}"] if arguments.plain_steps else []
                 train_plain(load_recipe(arguments.recipe, arguments.overrides + unchanged), root / "plain")
             training[side] = training_cell(root / "plain")
-        options = [
-            "--data",
-            arguments.bfcl,
-            "-o",
-            root / f"bfcl-{side}",
-            "--json",
-            "eval.max_new_tokens=64",
-        ]
+        options = ["--data", arguments.bfcl, "-o", root / f"bfcl-{side}", "--json", "eval.max_new_tokens=64"]
         scores = json.loads(tooltune("eval", models[side], *options, *layout))["bfcl"]
         counts[side] = {name: category["counts"]["strict_accuracy"] for name, category in scores.items()}
 
