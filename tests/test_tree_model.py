@@ -130,8 +130,10 @@ def test_replies_equal_greedy_generate(model_type, group, monkeypatch):
         for reference in (reply, [*reply[: len(reply) // 2], 4, 5]):
             rows.append(TokenRow(np.array(prompt + reference), [Span(0, len(prompt), len(prompt) + len(reference))]))
 
-    losses, replies = greedy_replies(on_tree.get_base_model(), rows, stops, lambda *_: limit)
+    ended = greedy_replies(on_tree.get_base_model(), rows, stops, lambda *_: limit)
+    turns, losses, replies = map(list, zip(*sorted(ended), strict=True))
 
+    assert turns == list(range(len(turns)))
     assert replies == [generated(row.tokens[: span.start]) for row in rows for span in row.spans]
     assert len(set(map(len, replies))) > 2
     assert sum(losses) == pytest.approx(plain_loss(plain, rows).item(), rel=1e-5)

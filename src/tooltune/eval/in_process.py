@@ -50,9 +50,9 @@ def predict(
                 return 1
             return min(case.token_limit(span.message, span.stop - span.start, max_new_tokens), context - span.start)
 
-        losses, replies = greedy_replies(model, [row for _, row in group], tokenizer.stop_ids, max_tokens)
         turns = [(case, span) for case, row in group for span in row.spans]
-        for (case, span), loss, tokens in zip(turns, losses, replies, strict=True):
+        for turn, loss, tokens in greedy_replies(model, [row for _, row in group], tokenizer.stop_ids, max_tokens):
+            case, span = turns[turn]
             measured = {} if case.own_rule else {"loss": loss, "tokens": span.stop - span.start}
             yield case.prediction(span.message, tokenizer.read_reply(tokens)) | measured
 

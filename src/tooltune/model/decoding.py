@@ -5,7 +5,7 @@ place where the two differ, greedy decoding would have written the reference, so
 in one batch, over the keys and values that the pass left behind.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,8 @@ from tooltune.model.tree_forward import final_states
 @torch.no_grad()
 def greedy_replies(
     model: Any, rows: Sequence[TokenRow], stop_ids: Collection[int], max_tokens: Callable[[int, Span], int]
-) -> tuple[list[float], list[list[int]]]:
-    """For each span of each row, in order: its summed loss, and the tokens that the model writes in its place.
+) -> Iterator[tuple[int, float, list[int]]]:
+    """As each reply ends: its span's place among all rows' spans, the span's summed loss, and the reply's tokens.
 
     `max_tokens` takes a row's index and one of its spans.
     """
@@ -44,6 +44,10 @@ def greedy_replies(
     def is_open(turn: int) -> bool:
         return replies[turn][-1] not in stop_ids and len(replies[turn]) < limits[turn]
 
+    def ended(turns: Iterable[int]) -> list[tuple[int, float, list[int]]]:
+        return [(turn, losses[turn], replies[turn]) for turn in turns if not is_open(turn)]
+
+    yield from ended(range(len(roots)))
     branches = Branches(recorder, {turn: root for turn, root in enumerate(roots) if is_open(turn)})
     while turns := branches.advance(is_open):
         tokens = torch.tensor([replies[turn][-1] for turn in turns])
@@ -51,4 +55,4 @@ def greedy_replies(
         chosen = model.lm_head(hidden).float().argmax(-1).tolist()  # a soft-cap keeps the order
         for turn, token in zip(turns, chosen, strict=True):
             replies[turn].append(token)
-    return losses, replies
+        yield from ended(turns)

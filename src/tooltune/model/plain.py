@@ -1,6 +1,7 @@
 """Loss and greedy decoding by transformers alone: the tree's reference, and the path for other models."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -37,11 +38,11 @@ def generate(model: Any, prompts: Sequence[Ints], stop_ids: Collection[int], max
 @torch.no_grad()
 def greedy_replies(
     model: Any, rows: Sequence[TokenRow], stop_ids: Collection[int], max_tokens: Callable[[int, Span], int]
-) -> tuple[list[float], list[list[int]]]:
+) -> Iterator[tuple[int, float, list[int]]]:
     """As `decoding.greedy_replies`."""
-    spans = [row_losses(model, row.labelled()).split([span.stop - span.start for span in row.spans]) for row in rows]
-    return [losses.sum().item() for own in spans for losses in own], [
-        generate(model, [row.tokens[: span.start]], stop_ids, max_tokens(index, span))[0]
-        for index, row in enumerate(rows)
-        for span in row.spans
-    ]
+    turns = count()
+    for index, row in enumerate(rows):
+        losses = row_losses(model, row.labelled()).split([span.stop - span.start for span in row.spans])
+        for span, own in zip(row.spans, losses, strict=True):
+            (reply,) = generate(model, [row.tokens[: span.start]], stop_ids, max_tokens(index, span))
+            yield next(turns), own.sum().item(), reply
