@@ -82,7 +82,8 @@ def build(tmp_path):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_no_added_tool_and_no_tool_beside_a_refusal_could_answer(build, seed):
-    data = build(varied_rows(), "augment.distractors=1", "augment.max_distractors=4", f"data.seed={seed}")
+    everywhere = ["augment.distractors=1", "augment.refusals=1"]
+    data = build(varied_rows(), *everywhere, "augment.max_distractors=4", f"data.seed={seed}")
     kinds = Counter()
     for row in data.conversations("train"):
         request, reply = row.messages
@@ -118,7 +119,7 @@ def test_made_rows_of_real_data_pass_the_checks_and_are_the_stored_tokens(build,
 
 
 def test_a_refusal_shares_its_listing_with_a_call_and_stays_in_its_lane(build):
-    records = build(varied_rows()).tokens("train").to_pylist()[::5]
+    records = build(varied_rows(), "augment.refusals=1").tokens("train").to_pylist()[::5]
     pairs = [[row.labelled() for row in token_rows(record)] for record in records]
     for call, refusal in pairs:
         assert len(build_tree([call, refusal])) < len(call.tokens) + 45
@@ -142,7 +143,7 @@ def test_a_fixed_catalogue_keeps_its_listing_beside_varied_rows(build):
     assert kept
     assert all([tool.schema for tool in row.tools] == catalogue for row in kept)
 
-    asked_for = build(fixed, "augment.mode=all", "augment.refusal= No. ", name="asked")
+    asked_for = build(fixed, "augment.mode=all", "augment.refusals=1", "augment.refusal= No. ", name="asked")
     declined = [row for row in asked_for.conversations("train") if row.messages[1].text == "No."]
     assert len(declined) == asked_for.summary["counts"]["train"]
     assert all(topic_of(row.messages[0].text) not in {TOPIC_OF[tool.name] for tool in row.tools} for row in declined)
@@ -173,6 +174,7 @@ def test_the_seed_alone_decides_the_rows_even_across_pools_and_processes(tmp_pat
     for hash_seed in "12":
         run, held = tmp_path / hash_seed, write_jsonl(tmp_path / "held.jsonl", varied_rows(7)[-1:])
         overrides = [f"data.train={rows}", f"data.validation={held}", f"output_dir={run}", "augment.mask_names=0.5"]
+        overrides.append("augment.refusals=1")
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}
         subprocess.run([sys.executable, "-c", script, *overrides], env=environment, check=True)
         written.append(read_jsonl(run / "data/train.jsonl"))
@@ -187,7 +189,32 @@ def test_check_and_dry_run_say_what_will_be_trained(tmp_path):
     command = ["train", "smollm2-135m", f"model.name={SMOLLM}", f"data.train={rows}", "--dry-run", "--json"]
     augmented, plain = (json.loads(tooltune(*command, f"augment.mode={mode}").stdout) for mode in ("auto", "none"))
     assert augmented["steps"] == plain["steps"]
-    assert augmented["tokens"] > 2 * plain["tokens"]
+    assert augmented["tokens"] > 1.5 * plain["tokens"]
+
+
+def test_a_run_keeps_the_default_share_of_refusals_that_it_started_with(tmp_path, tiny_llama):
+    rows = write_jsonl(tmp_path / "rows.jsonl", varied_rows())
+
+    def train(name, *overrides, status=0):
+        own = [f"model.name={tiny_llama}", f"data.train={rows}", "training.max_steps=1", "training.eval_strategy=no"]
+        return tooltune(
+            "train", "smollm2-135m", *own, f"output_dir={tmp_path / name}", *overrides, status=status
+        ).stderr
+
+    assert "refusals 50%" in train("new")
+    assert "train: current" in train("new")
+
+    # As version 0.1.0 left it, whose default was 1 and was named neither here nor in the stamp.
+    train("old", "augment.refusals=1")
+    record, stamp = tmp_path / "old/run.json", tmp_path / "old/data/.stage.json"
+    record.write_text(json.dumps({key: json.loads(record.read_bytes())[key] for key in ("format_version", "model")}))
+    stored = json.loads(stamp.read_bytes())
+    del stored["inputs"]["augment.refusals"]
+    stamp.write_text(json.dumps(stored))
+    for _ in range(2):
+        assert "data: current\ntrain: current" in train("old")
+    assert "refusals: 1.0" in (tmp_path / "old/config.yaml").read_text()
+    assert "changed: training rows" in train("old", "augment.refusals=0.5", status=1)
 
 
 def test_a_tool_that_a_refused_turn_asks_for_is_no_distractor():

@@ -167,7 +167,7 @@ class AugmentSettings(Section):
     """Share of those rows that also list tools which cannot answer them."""
     max_distractors: Annotated[int, Field(ge=1, le=100)] = 2
     """Most such tools in a row."""
-    refusals: Fraction = 1.0
+    refusals: Fraction = 0.5
     """Share that get a second row, in which a request's right tool is withheld and the model declines."""
     refusal: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
     """What the model says then. If null, a built-in sentence in the language of the request."""

@@ -17,12 +17,13 @@ import yaml
 from filelock import FileLock, Timeout
 
 from tooltune import fingerprint
-from tooltune.config import VERSIONS_KEY, Recipe, Section
+from tooltune.config import VERSIONS_KEY, AugmentSettings, Recipe, Section
 from tooltune.console import log
 from tooltune.errors import UserError
 from tooltune.model_files import ModelFiles
 
 FORMAT_VERSION = 1
+UNRECORDED_REFUSALS = 1.0  # what a record or a stamp means if it names no share of refusals
 STAMP = ".stage.json"
 _LIBRARIES = ("tooltune", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers", "gguf")
 
@@ -155,16 +156,28 @@ class RunFolder:
         is_same = (pinned.get("name"), pinned.get("revision")) == (recipe.model.name, recipe.model.revision)
         return ModelFiles.locate(recipe.model.name, pinned["commit"] if is_same else recipe.model.revision)
 
+    def with_own_defaults(self, recipe: Recipe) -> Recipe:
+        """A run keeps the default share of refusals that it started with, or an upgrade would outdate its adapter."""
+        share = self._default_refusals()
+        if "refusals" in recipe.augment.model_fields_set or share == recipe.augment.refusals:
+            return recipe
+        return recipe.model_copy(update={"augment": recipe.augment.model_copy(update={"refusals": share})})
+
     def claim(self, recipe: Recipe, model: ModelFiles) -> None:
         """Makes the folder a run of `recipe`."""
         self.root.mkdir(parents=True, exist_ok=True)
         pin = {"name": recipe.model.name, "revision": recipe.model.revision, "commit": model.commit}
-        write_json(self._record_path, {"format_version": FORMAT_VERSION, "model": pin})
+        record = {"format_version": FORMAT_VERSION, "model": pin, "default_refusals": self._default_refusals()}
+        write_json(self._record_path, record)
         resolved = recipe.model_dump(mode="json") | {VERSIONS_KEY: library_versions()}
         write_text(self.config, yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
 
     def adapter_identity(self) -> str:
         return fingerprint.of_files([self.adapter / "adapter_model.safetensors", self.adapter / "adapter_config.json"])
+
+    def _default_refusals(self) -> float:
+        record = self._record()
+        return record.get("default_refusals", UNRECORDED_REFUSALS) if record else AugmentSettings().refusals
 
     def _record(self) -> dict[str, Any]:
         if not self._record_path.exists():

@@ -19,8 +19,8 @@ Approval = Callable[[dict[str, str]], None]
 
 class Job:
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
         self.run = RunFolder(recipe.output_dir)
+        self.recipe = self.run.with_own_defaults(recipe)
         self.model = self.run.base_model(recipe)
         self.data = stage.StoredData(self.run.data)
 

@@ -19,7 +19,7 @@ from tooltune.data.reading import read_conversation, read_tools_file
 from tooltune.data.split import Entry
 from tooltune.errors import UserError
 from tooltune.model_files import ModelFiles
-from tooltune.run_folder import RunFolder, Stage, settings, write_json
+from tooltune.run_folder import UNRECORDED_REFUSALS, RunFolder, Stage, settings, write_json
 
 Split = Literal["train", "validation"]
 
@@ -38,6 +38,7 @@ def data_stage(recipe: Recipe, run: RunFolder, model: ModelFiles, inputs: Inputs
         | settings("augment", recipe.augment)
         | settings("format", recipe.format)
         | {
+            "augment.refusals": None if recipe.augment.refusals == UNRECORDED_REFUSALS else recipe.augment.refusals,
             "training.max_length": recipe.training.max_length,
             "source files": fingerprint.of_files(inputs.paths),
             "tokenizer": fingerprint.of_files(model.small_files),
