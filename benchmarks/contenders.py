@@ -42,6 +42,7 @@ class Task:
     our_settings: dict[str, Any] = field(default_factory=dict)
     everyones_settings: dict[str, Any] = field(default_factory=dict)
     lora: LoraSettings = field(default_factory=LoraSettings)
+    records: list[list[TokenRow]] | None = None  # for tooltune in place of `rows`, where some go into a step together
 
     @property
     def shared_settings(self) -> dict[str, Any]:
@@ -73,7 +74,8 @@ def tooltune(task: Task) -> SFTTrainer:
     settings = TrainingSettings(**task.shared_settings, **own, **task.our_settings)
     args = sft_config(settings, task.folder)
     ready = trainee.prepare(task.load(), task.lora, settings, args)
-    return TreeTrainer(ready, args, _tokenizer(), settings, Dataset(token_table([[row] for row in task.rows])))
+    records = task.records or [[row] for row in task.rows]
+    return TreeTrainer(ready, args, _tokenizer(), settings, Dataset(token_table(records)))
 
 
 def trl_defaults(task: Task) -> SFTTrainer:
@@ -145,6 +147,7 @@ CONTENDERS: dict[str, Callable[[Task], SFTTrainer]] = {
     "trl-defaults": trl_defaults,
     "trl-tuned-sdpa": partial(trl_tuned, attention="sdpa"),
     "trl-tuned-eager": partial(trl_tuned, attention="eager"),
+    "trl-tuned-precise": partial(trl_tuned, attention="eager", precise=True),
     "trl-tuned-2-ranks": partial(trl_tuned, attention="eager"),
     "trl-tuned-2-ranks-sdpa": partial(trl_tuned, attention="sdpa"),
     "trl-tuned-2-ranks-short-head": partial(trl_tuned, attention="eager", trainer=_ShortHead),

@@ -113,7 +113,7 @@ def race(task: Task, held_out: list[TokenRow], names: list[str]) -> list[Result]
             parts = [Step(*part) for part in _turn(pipes[name])]
             result.steps.append(max(parts)._replace(tokens=sum(part.tokens for part in parts)))
             print(f"step {number + 1} {name}: {result.steps[-1]}", file=sys.stderr)
-        if len({result.steps[-1].tokens for result in results.values()}) > 1:
+        if not task.records and len({result.steps[-1].tokens for result in results.values()}) > 1:
             raise SystemExit("The contenders did not train on the same rows.")
     for name, result in results.items():
         peaks, losses = zip(*_turn(pipes[name]), strict=True)
