@@ -1,6 +1,6 @@
 """Seconds that each command and the Python API take on a small input and on one ten times as large.
 
-    python -m benchmarks.commands ROWS.jsonl [--model M] [--only NAME ...]
+    python -m benchmarks.commands ROWS.jsonl [--model M] [--ask RUN] [--only NAME ...]
 
 The source's rows are repeated, each with new words. Each timing is a whole process, start-up included.
 """
@@ -65,8 +65,10 @@ def timings(source: str, model: str, folder: Path, scale: int, asked_run: Path) 
     """Those that need a trained run follow the one that makes it. Both sizes ask `asked_run`, so replies are alike."""
     many, few, asked = _READ * scale, _COMPUTED * scale, _ASKED * scale
     rows, train, requests, outputs = (folder / f"{name}.jsonl" for name in ("rows", "train", "requests", "outputs"))
-    for path, count in ((rows, many), (train, few), (requests, asked)):
+    for path, count in ((rows, many), (train, few), (requests, _ASKED)):
         write_rows(source, count, path)
+    # The same few requests with new words, since others would be longer or shorter.
+    write_rows(str(requests), asked, requests)
     with outputs.open("w") as file:
         for row in map(json.loads, rows.read_bytes().splitlines()):
             expected = [call["function"] for call in row["messages"][-1].get("tool_calls", [])]
@@ -99,12 +101,14 @@ def main() -> None:
     parser.add_argument("source", help="a data source")
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--only", nargs="+", help="the timings whose names start with one of these")
+    parser.add_argument("--ask", type=Path, help="a released run to score and ask; by default the small one made here")
     arguments = parser.parse_args()
 
     print("| Command | Small input | Small, s | Ten times, s | Growth |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
         sizes = ((small, 1), (large, 10))
-        sides = (timings(arguments.source, arguments.model, Path(at), n, Path(small, "run")) for at, n in sizes)
+        asked_run = arguments.ask or Path(small, "run")
+        sides = (timings(arguments.source, arguments.model, Path(at), n, asked_run) for at, n in sizes)
         for (name, size, first), (*_, second) in zip(*sides, strict=True):
             if name.startswith(tuple(arguments.only or [""])):
                 seconds = list(map(_timed, (first, second)))
