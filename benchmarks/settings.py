@@ -15,7 +15,7 @@ from benchmarks.measuring import tooltune
 from tooltune.data.job import Job
 from tooltune.recipe_file import load_recipe
 
-_HARDER = ["augment={mode: all, distractors: 0.5, refusals: 1, reorder: 1, mask_names: 0}"]
+_HARDER = ["augment={mode: all, distractors: 0.5, refusals: 1, reorder: 1, mask_names: 0, repeats: 0}"]
 _RATES = ("call_accuracy", "called_when_due", "silent_when_not_due")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -15,7 +16,7 @@ from tests.helpers import SMOLLM, call_turn, read_jsonl, read_source, tooltune, 
 from tests.strategies import labelled_rows
 from tooltune.chat.conversation import Call, Conversation, Message, Tool
 from tooltune.chat.prefix_tree import build_tree, families
-from tooltune.data.augment import refusals
+from tooltune.data.augment import languages
 from tooltune.data.augment.likeness import Described, Likeness, Need
 from tooltune.data.augment.masking import masked
 from tooltune.data.checks import checked
@@ -45,7 +46,7 @@ TOPICS = {
     "Delete the file that is called {}.": [("delete_file", "Delete a file.", "path")],
 }
 TOPIC_OF = {name: topic for topic, tools in TOPICS.items() for name, *_ in tools}
-REFUSAL = refusals.SENTENCES["en"]
+REFUSAL = languages.PHRASES["en"].refusal
 
 
 def schema(name, description, key):
@@ -151,7 +152,10 @@ def test_a_fixed_catalogue_keeps_its_listing_beside_varied_rows(build):
 
 def test_refusals_are_in_the_language_of_the_request_or_are_not_made(tmp_path, build):
     russian = varied_rows(2, lambda topic, value: f"Пожалуйста, сделай это для меня: {value} {len(topic)} {topic[:4]}")
-    assert {row.messages[1].text for row in build(russian).conversations("train")} == {"", refusals.SENTENCES["ru"]}
+    assert {row.messages[1].text for row in build(russian).conversations("train")} == {
+        "",
+        languages.PHRASES["ru"].refusal,
+    }
     finnish = varied_rows(2, lambda topic, value: f"Voisitko ystävällisesti tehdä tämän minulle {value} {len(topic)}")
     assert "refusals" not in build(finnish, name="finnish").summary["augmentation"]["made"]
 
@@ -159,7 +163,7 @@ def test_refusals_are_in_the_language_of_the_request_or_are_not_made(tmp_path, b
 def test_each_built_in_refusal_is_in_its_own_language():
     from py3langid import rank
 
-    for code, sentence in refusals.SENTENCES.items():
+    for code, (sentence, _) in languages.PHRASES.items():
         assert code in [language for language, _ in rank(sentence)[:2]]
 
 
@@ -192,7 +196,7 @@ def test_check_and_dry_run_say_what_will_be_trained(tmp_path):
     assert augmented["tokens"] > 1.5 * plain["tokens"]
 
 
-def test_a_run_keeps_the_default_share_of_refusals_that_it_started_with(tmp_path, tiny_llama):
+def test_a_run_keeps_the_default_shares_that_it_started_with(tmp_path, tiny_llama):
     rows = write_jsonl(tmp_path / "rows.jsonl", varied_rows())
 
     def train(name, *overrides, status=0):
@@ -204,16 +208,16 @@ def test_a_run_keeps_the_default_share_of_refusals_that_it_started_with(tmp_path
     assert "refusals 50%" in train("new")
     assert "train: current" in train("new")
 
-    # As version 0.1.0 left it, whose default was 1 and was named neither here nor in the stamp.
-    train("old", "augment.refusals=1")
+    # As version 0.1.0 left it, whose defaults were these, and were named neither here nor in the stamp.
+    train("old", "augment.refusals=1", "augment.repeats=0")
     record, stamp = tmp_path / "old/run.json", tmp_path / "old/data/.stage.json"
     record.write_text(json.dumps({key: json.loads(record.read_bytes())[key] for key in ("format_version", "model")}))
     stored = json.loads(stamp.read_bytes())
-    del stored["inputs"]["augment.refusals"]
+    del stored["inputs"]["augment.refusals"], stored["inputs"]["augment.repeats"]
     stamp.write_text(json.dumps(stored))
     for _ in range(2):
         assert "data: current\ntrain: current" in train("old")
-    assert "refusals: 1.0" in (tmp_path / "old/config.yaml").read_text()
+    assert re.search(r"refusals: 1.0\n.*repeats: 0.0\n", (tmp_path / "old/config.yaml").read_text(), re.DOTALL)
     assert "changed: training rows" in train("old", "augment.refusals=0.5", status=1)
 
 

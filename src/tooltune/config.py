@@ -171,6 +171,8 @@ class AugmentSettings(Section):
     """Share that get a second row, in which a request's right tool is withheld and the model declines."""
     refusal: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
     """What the model says then. If null, a built-in sentence in the language of the request."""
+    repeats: Fraction = 0.5
+    """Share of single-turn rows that ask for a call again with other values, where the data has parallel calls."""
     reorder: Fraction = 1.0
     """Share whose tools are shuffled."""
     mask_names: Fraction = 0.0

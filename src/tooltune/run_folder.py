@@ -23,7 +23,8 @@ from tooltune.errors import UserError
 from tooltune.model_files import ModelFiles
 
 FORMAT_VERSION = 1
-UNRECORDED_REFUSALS = 1.0  # what a record or a stamp means if it names no share of refusals
+# The keys of `augment` whose default a run keeps, with what a record or a stamp means if it does not name them.
+UNRECORDED_SHARES = {"refusals": 1.0, "repeats": 0.0}
 STAMP = ".stage.json"
 _LIBRARIES = ("tooltune", "torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers", "gguf")
 
@@ -157,27 +158,30 @@ class RunFolder:
         return ModelFiles.locate(recipe.model.name, pinned["commit"] if is_same else recipe.model.revision)
 
     def with_own_defaults(self, recipe: Recipe) -> Recipe:
-        """A run keeps the default share of refusals that it started with, or an upgrade would outdate its adapter."""
-        share = self._default_refusals()
-        if "refusals" in recipe.augment.model_fields_set or share == recipe.augment.refusals:
-            return recipe
-        return recipe.model_copy(update={"augment": recipe.augment.model_copy(update={"refusals": share})})
+        """A run keeps the default shares that it started with, or an upgrade would outdate its adapter."""
+        kept = {
+            name: share
+            for name, share in self._default_shares().items()
+            if name not in recipe.augment.model_fields_set and share != getattr(recipe.augment, name)
+        }
+        return recipe.model_copy(update={"augment": recipe.augment.model_copy(update=kept)})
 
     def claim(self, recipe: Recipe, model: ModelFiles) -> None:
         """Makes the folder a run of `recipe`."""
         self.root.mkdir(parents=True, exist_ok=True)
         pin = {"name": recipe.model.name, "revision": recipe.model.revision, "commit": model.commit}
-        record = {"format_version": FORMAT_VERSION, "model": pin, "default_refusals": self._default_refusals()}
-        write_json(self._record_path, record)
+        defaults = {f"default_{name}": share for name, share in self._default_shares().items()}
+        write_json(self._record_path, {"format_version": FORMAT_VERSION, "model": pin} | defaults)
         resolved = recipe.model_dump(mode="json") | {VERSIONS_KEY: library_versions()}
         write_text(self.config, yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
 
     def adapter_identity(self) -> str:
         return fingerprint.of_files([self.adapter / "adapter_model.safetensors", self.adapter / "adapter_config.json"])
 
-    def _default_refusals(self) -> float:
-        record = self._record()
-        return record.get("default_refusals", UNRECORDED_REFUSALS) if record else AugmentSettings().refusals
+    def _default_shares(self) -> dict[str, float]:
+        if record := self._record():
+            return {name: record.get(f"default_{name}", share) for name, share in UNRECORDED_SHARES.items()}
+        return AugmentSettings().model_dump(include=set(UNRECORDED_SHARES))
 
     def _record(self) -> dict[str, Any]:
         if not self._record_path.exists():

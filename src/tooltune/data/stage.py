@@ -19,7 +19,7 @@ from tooltune.data.reading import read_conversation, read_tools_file
 from tooltune.data.split import Entry
 from tooltune.errors import UserError
 from tooltune.model_files import ModelFiles
-from tooltune.run_folder import UNRECORDED_REFUSALS, RunFolder, Stage, settings, write_json
+from tooltune.run_folder import UNRECORDED_SHARES, RunFolder, Stage, settings, write_json
 
 Split = Literal["train", "validation"]
 
@@ -31,14 +31,15 @@ def data_stage(recipe: Recipe, run: RunFolder, model: ModelFiles, inputs: Inputs
     # A schema may change with a module that the file imports.
     programs = [path for path in inputs.paths if path.suffix.lower() == ".py"]
     schemas = [tool.schema for path in programs for tool in read_tools_file(path)]
+    shares = recipe.augment.model_dump(include=set(UNRECORDED_SHARES))
     return Stage(
         run.data,
         settings("data", recipe.data)
         | ({"tool schemas": fingerprint.of_values(schemas)} if schemas else {})
         | settings("augment", recipe.augment)
         | settings("format", recipe.format)
+        | {f"augment.{name}": None if share == UNRECORDED_SHARES[name] else share for name, share in shares.items()}
         | {
-            "augment.refusals": None if recipe.augment.refusals == UNRECORDED_REFUSALS else recipe.augment.refusals,
             "training.max_length": recipe.training.max_length,
             "source files": fingerprint.of_files(inputs.paths),
             "tokenizer": fingerprint.of_files(model.small_files),

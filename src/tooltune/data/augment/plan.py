@@ -14,6 +14,7 @@ class Shares(NamedTuple):
     refusals: float = 0
     mask_names: float = 0
     reorder: float = 0
+    repeats: float = 0
 
 
 # A set of tools is a catalogue when this share of the rows with tools lists it, and this many.

@@ -1,4 +1,4 @@
-"""Neighbouring training rows, as a source of tools and requests for one another."""
+"""Neighbouring training rows, as a source of tools, requests and values for one another."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,8 +8,9 @@ from random import Random
 from typing import NamedTuple
 
 from tooltune.chat.conversation import Conversation, Message, Tool
-from tooltune.data.augment import refusals
+from tooltune.data.augment import languages
 from tooltune.data.augment.likeness import Described, Likeness, Need
+from tooltune.data.augment.repeats import Repeater
 
 _DRAWS = 24
 # Of the draws that look for a row on a related topic. Unrelated ones alone would make the choice too easy.
@@ -67,20 +68,40 @@ class Pool:
             return Refusal(system + self._declined[index], withheld)
         return None
 
+    def with_repeats(self, index: int, row: Conversation, random: Random) -> Conversation:
+        """Only where some row calls in parallel. Elsewhere the user's program may expect one call a turn."""
+        if self._has_parallel_calls and (phrases := self._phrases.get(index)):
+            return self._repeater.repeated(row, phrases.conjunction, random)
+        return row
+
     @cached_property
-    def _declined(self) -> dict[int, tuple[Message, ...]]:
-        """For each row that opens with a request and its call: that request, refused."""
+    def _has_parallel_calls(self) -> bool:
+        return any(len(message.calls) > 1 for row in self._rows for message in row.messages)
+
+    @cached_property
+    def _repeater(self) -> Repeater:
+        return Repeater(self._rows)
+
+    @cached_property
+    def _requests(self) -> dict[int, Message]:
+        """Of each row that opens with a request and its call."""
         requests = {}
         for index in self._callers:
             match [message for message in self._rows[index].messages[:3] if message.role != "system"]:
                 case [Message(role="user") as request, reply, *_] if reply.calls and reply.is_target:
                     requests[index] = request
-        asked = [request.text for request in requests.values()]
-        texts = [self._refusal_text] * len(asked) if self._refusal_text else refusals.for_requests(asked)
+        return requests
+
+    @cached_property
+    def _phrases(self) -> dict[int, languages.Phrases]:
+        found = languages.for_requests([request.text for request in self._requests.values()])
+        return {index: phrases for index, phrases in zip(self._requests, found, strict=True) if phrases}
+
+    @cached_property
+    def _declined(self) -> dict[int, tuple[Message, ...]]:
         return {
-            index: (request, Message("assistant", text))
-            for (index, request), text in zip(requests.items(), texts, strict=True)
-            if text
+            index: (self._requests[index], Message("assistant", self._refusal_text or self._phrases[index].refusal))
+            for index in (self._requests if self._refusal_text else self._phrases)
         }
 
     def _draws(self, index: int, random: Random) -> Iterator[int]:

@@ -90,8 +90,7 @@ class _Maker:
         rows = [read_conversation(msgspec.json.decode(line))[1] for line in lines]
         pool, sequences = Pool(rows, self.plan.settings.refusal), []
         for index, row in enumerate(rows):
-            random = Random(b"%d %s" % (self.packer.seed, lines[index]))
-            changed, refusal, changes = self._variants(pool, index, row, random)
+            changed, refusal, changes = self._variants(pool, index, row, b"%d %s" % (self.packer.seed, lines[index]))
             if tokens := changes and self._tokens(changed):
                 lines[index] = json_line(changed)
                 counts.update(changes)
@@ -108,11 +107,16 @@ class _Maker:
         return columns, list(map(token_digest, sequences)), counts
 
     def _variants(
-        self, pool: Pool, index: int, row: Conversation, random: Random
+        self, pool: Pool, index: int, row: Conversation, seed: bytes
     ) -> tuple[Conversation, Conversation | None, list[str]]:
         """The changed row, its refusal, and the names of the changes."""
         shares, changes = self.plan.shares_for(tool.name for tool in row.tools), []
-        distracts, refuses, masks, reorders = (random.random() < share for share in shares)
+        # Repeats have a generator of their own, so that their share changes nothing else about a row.
+        random, repeating = Random(seed), Random(b"repeats " + seed)
+        distracts, refuses, masks, reorders = (
+            random.random() < share
+            for share in (shares.distractors, shares.refusals, shares.mask_names, shares.reorder)
+        )
 
         def keep(name: str, changed: Conversation) -> Conversation:
             if changed != row:
@@ -125,6 +129,8 @@ class _Maker:
         if reorders:
             row = keep("reorder", replace(row, tools=tuple(random.sample(row.tools, len(row.tools)))))
         refusal = pool.refusal(index, row.tools, random) if refuses else None
+        if repeating.random() < shares.repeats:
+            row = keep("repeats", pool.with_repeats(index, row, repeating))
         if masks:
             row = keep("mask_names", masked(row, random))
         if not refusal:
