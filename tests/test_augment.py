@@ -125,8 +125,8 @@ def test_a_refusal_shares_its_listing_with_a_call_and_stays_in_its_lane(build):
     for call, refusal in pairs:
         assert len(build_tree([call, refusal])) < len(call.tokens) + 45
     planned = lanes.plan([row for pair in pairs for row in pair], 4096)
-    assert len(planned) == 2
-    assert sum(len(tree) for lane in planned for tree in lane) <= sum(len(build_tree(pair)) for pair in pairs)
+    assert len(planned.lanes) == 2
+    assert planned.nodes <= sum(len(build_tree(pair)) for pair in pairs)
 
 
 @given(st.lists(labelled_rows(), min_size=1, max_size=6))

@@ -34,17 +34,20 @@ def test_one_process(arguments, reference, overrides, tmp_path):
     assert_same_training(tmp_path, reference)
 
 
-def test_two_lanes_on_rows_that_share_little(arguments, tmp_path, monkeypatch):
+@pytest.mark.parametrize("listing", ["", "z " * 150], ids=["that share little", "with a trunk"])
+def test_two_lanes_on_rows(arguments, listing, tmp_path, monkeypatch):
     chats = [[{"role": role, "content": f"{word} " * 30} for role in ("user", "assistant")] for word in "abcdefgh"]
-    rows = write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
+    system = [{"role": "system", "content": listing}] if listing else []
+    rows = write_jsonl(tmp_path / "chats.jsonl", [{"messages": system + chat} for chat in chats])
     own = [f"data.train={rows}", "training.gradient_accumulation_steps=2", "training.max_tokens_per_pass=200"]
     own += ["training.num_train_epochs=3", "training.activation_checkpointing=true"]
     backward, uses = Lanes.backward, []
-    monkeypatch.setattr(Lanes, "backward", lambda *given: uses.append(1) or backward(*given))
+    monkeypatch.setattr(Lanes, "backward", lambda *given: uses.append(given[1]) or backward(*given))
+    monkeypatch.setattr("tooltune.training.lanes.MIN_TRUNK", 100)
     monkeypatch.setattr("torch.get_num_threads", lambda: 2)
     tooltune("train", *arguments, *own, f"output_dir={tmp_path / 'lanes'}")
     tooltune("train", *arguments, *own, "training.prefix_tree=false", f"output_dir={tmp_path / 'plain'}")
-    assert len(uses) == 6
+    assert [bool(plan.trunk) for plan in uses] == [bool(listing)] * 6
     assert_same_training(tmp_path / "lanes", tmp_path / "plain")
 
 

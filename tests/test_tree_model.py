@@ -1,14 +1,18 @@
 """The prefix tree against plain transformers, one row at a time, in float32."""
 
 import copy
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
 from tests.helpers import tiny_model
-from tooltune.chat.prefix_tree import IGNORED, build_tree
+from tests.strategies import labelled_rows
+from tooltune.chat.prefix_tree import IGNORED, LabelledRow, build_tree
 from tooltune.chat.token_rows import Span, TokenRow
 from tooltune.model import attention, branches, head
 from tooltune.model.decoding import greedy_replies
@@ -17,6 +21,7 @@ from tooltune.model.lora import streamline_adapters
 from tooltune.model.support import TREE_MODEL_TYPES
 from tooltune.model.tree_forward import use_prefix_tree
 from tooltune.model_files import ModelFiles
+from tooltune.training import lanes
 
 
 def awkward_rows():
@@ -33,8 +38,8 @@ def awkward_rows():
     ]
 
 
-def plain_and_tree(model_type, **changes):
-    config = LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+def plain_and_tree(model_type, targets="all-linear", **changes):
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="CAUSAL_LM", init_lora_weights=False)
     plain = get_peft_model(tiny_model(model_type, **changes), config)
     on_tree = copy.deepcopy(plain)
     use_prefix_tree(on_tree.get_base_model())
@@ -72,6 +77,46 @@ def test_loss_and_every_gradient_equal_the_plain_ones(model_type, block, recompu
     assert len(gradients(plain)) == 2 * 7 * 2
     for name, wanted in gradients(plain).items():
         assert (gradients(on_tree)[name] - wanted).norm() < 1e-4 * wanted.norm(), name
+
+
+@pytest.mark.parametrize("model_type", TREE_MODEL_TYPES)
+@pytest.mark.parametrize(("targets", "recomputed"), [("all-linear", 0), ("all-linear", 2), (["down_proj"], 1)])
+def test_a_trunk_is_computed_once_and_changes_no_gradient(model_type, targets, recomputed, monkeypatch):
+    monkeypatch.setattr(attention, "CPU_BLOCK_QUERIES", 7)
+    monkeypatch.setattr(lanes, "MIN_TRUNK", 8)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    random = np.random.default_rng(0)
+    listing = random.integers(3, 64, 21)
+    rows = [TokenRow(np.r_[listing, n, random.integers(3, 64, 14)], [Span(0, 21 + n, 36)]) for n in range(6)]
+    plain, on_tree = plain_and_tree(model_type, targets)
+    plan = lanes.plan([row.labelled() for row in rows], 50)
+    assert (plan.shared, plan.nodes) == (20, 20 + 6 * 15)  # the listing's last node predicts, and so is in each pass
+
+    def loss_of(tree, attender):
+        return on_tree.train()(tree=tree, attender=attender, recomputed_layers=recomputed).losses.sum()
+
+    actual = lanes.Lanes().backward(plan, loss_of, [one for one in on_tree.parameters() if one.requires_grad])
+    expected = plain_loss(plain.train(), rows)
+    expected.backward()
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
+    for name, wanted in gradients(plain).items():
+        assert (gradients(on_tree)[name] - wanted).norm() < 1e-4 * wanted.norm(), name
+
+
+@given(st.lists(labelled_rows(), min_size=1, max_size=8), st.integers(0, 9), st.integers(1, 60))
+def test_a_plan_trains_each_token_once_and_none_in_its_trunk(rows, listing, budget):
+    rows = [
+        LabelledRow(np.r_[[7] * listing, tokens].astype(int), np.r_[[IGNORED] * listing, labels].astype(int))
+        for tokens, labels in rows
+    ]
+    with patch.object(lanes, "MIN_TRUNK", 2):
+        plan = lanes.plan(rows, budget)
+    trees = [tree for lane in plan.lanes for tree in lane]
+    assert sorted(np.concatenate([tree.targets for tree in trees])) == sorted(build_tree(rows).targets)
+    for tree in trees if plan.trunk else ():
+        assert tree.tokens[: plan.shared].tolist() == plan.trunk.tokens.tolist()
+        assert plan.shared < len(tree)
+        assert (tree.predictors >= plan.shared).all()
 
 
 @pytest.mark.parametrize(

@@ -57,20 +57,21 @@ class Block(NamedTuple):
 
 
 class TreeAttender:
-    """Lets each node of `tree` attend to its ancestors."""
+    """Lets each node of `tree` attend to its ancestors. Those before `first` come as keys and values alone."""
 
-    def __init__(self, tree: PrefixTree) -> None:
-        self.tree = tree
+    def __init__(self, tree: PrefixTree, first: int = 0, max_keys_kept: int | None = None) -> None:
+        self.tree, self.first, self._max_keys_kept = tree, first, max_keys_kept or MAX_KEYS_KEPT
         self._blocks_by_window: dict[int | None, list[Block]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if scoring.window not in self._blocks_by_window:
             size = CPU_BLOCK_QUERIES if query.is_cpu else GPU_BLOCK_QUERIES
             self._blocks_by_window[scoring.window] = [
-                _block(self.tree, start, min(start + size, len(self.tree)), scoring.window, query)
-                for start in range(0, len(self.tree), size)
+                _block(self.tree, self.first, start, min(start + size, len(self.tree)), scoring.window, query)
+                for start in range(self.first, len(self.tree), size)
             ]
-        return _BlockAttention.apply(query, key, value, self._blocks_by_window[scoring.window], scoring)
+        blocks = self._blocks_by_window[scoring.window]
+        return _BlockAttention.apply(query, key, value, blocks, scoring, self._max_keys_kept)
 
 
 def visible(tree: PrefixTree, queries: Ints, keys: Ints) -> np.ndarray:
@@ -82,7 +83,7 @@ def additive_mask(seen: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
 
 
-def _block(tree: PrefixTree, start: int, stop: int, window: int | None, like: Tensor) -> Block:
+def _block(tree: PrefixTree, first: int, start: int, stop: int, window: int | None, like: Tensor) -> Block:
     queries = np.arange(start, stop)
     keys: Ints = np.flatnonzero(tree.subtree_ends[:stop] > start)
     seen = visible(tree, queries, keys)
@@ -94,7 +95,7 @@ def _block(tree: PrefixTree, start: int, stop: int, window: int | None, like: Te
     keys, seen = np.pad(keys, (0, padding)), np.pad(seen, ((0, 0), (0, padding)))
     first_masked = int(seen.all(axis=0).argmin())
     mask = additive_mask(torch.as_tensor(seen[:, None, first_masked:], device=like.device), like.dtype)
-    return Block(slice(start, stop), torch.as_tensor(keys, device=like.device), first_masked, mask)
+    return Block(slice(start - first, stop - first), torch.as_tensor(keys, device=like.device), first_masked, mask)
 
 
 def _weights(
@@ -111,7 +112,9 @@ class _BlockAttention(torch.autograd.Function):
     """Keys and values are handled side by side, as one tensor, so that a block gathers and scatters once."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scoring: Scoring) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scoring: Scoring, max_keys_kept: int
+    ) -> Tensor:
         query, memory = query.contiguous(), torch.cat([key * scoring.scale, value])
         output, kept = _node_major_like(query), []
         may_keep = any(ctx.needs_input_grad) and query.is_cpu and scoring.softcap is None
@@ -120,7 +123,7 @@ class _BlockAttention(torch.autograd.Function):
             keys, values = memory.index_select(1, block.keys).chunk(2)
             weights, _ = _weights(queries.flatten(1, 2), keys, block, scoring, with_slope=False)
             output[:, block.queries] = torch.bmm(weights, values).view_as(queries)
-            kept.append(weights if may_keep and len(block.keys) <= MAX_KEYS_KEPT else None)
+            kept.append(weights if may_keep and len(block.keys) <= max_keys_kept else None)
         ctx.save_for_backward(query, memory, *kept)
         ctx.blocks, ctx.scoring = blocks, scoring
         return output
@@ -145,7 +148,7 @@ class _BlockAttention(torch.autograd.Function):
             torch.bmm(weights.mT, grad, out=values)
             grad_memory.index_add_(1, block.keys, seen.float())
         grad_key, grad_value = grad_memory.to(memory.dtype).chunk(2)
-        return grad_query, grad_key * ctx.scoring.scale, grad_value, None, None
+        return grad_query, grad_key * ctx.scoring.scale, grad_value, None, None, None
 
 
 def _node_major_like(query: Tensor) -> Tensor:

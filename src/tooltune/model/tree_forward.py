@@ -75,17 +75,19 @@ def _layer_forward(
 
 def _forward(
     model: Any,
-    make_attender: Callable[[PrefixTree], attention.Attender],
+    make_attender: Callable[[PrefixTree], attention.TreeAttender],
     *,
     tree: PrefixTree,
-    attender: attention.Attender | None = None,
+    attender: attention.TreeAttender | None = None,
     recomputed_layers: int = 0,
     **_: Any,
 ) -> TreeOutput:
+    attender = attender or make_attender(tree)
+    first = attender.first
     # Each piece chooses its own precision, and autocast would choose again.
     with torch.autocast(model.device.type, enabled=False):
-        hidden = final_states(model, tree.tokens, tree.positions, attender or make_attender(tree), recomputed_layers)
-        predictors = hidden.index_select(0, torch.as_tensor(tree.predictors, device=hidden.device))
+        hidden = final_states(model, tree.tokens[first:], tree.positions[first:], attender, recomputed_layers)
+        predictors = hidden.index_select(0, torch.as_tensor(tree.predictors - first, device=hidden.device))
         targets = torch.as_tensor(tree.targets, device=hidden.device)
         softcap = getattr(model.config, "final_logit_softcapping", None)
         return TreeOutput(*head.score_targets(predictors, model.lm_head.weight, targets, softcap))

@@ -18,6 +18,7 @@ from trl import SFTConfig, SFTTrainer
 from tooltune.chat.prefix_tree import PrefixTree, build_tree
 from tooltune.config import TrainingSettings
 from tooltune.errors import Diverged, UserError
+from tooltune.model.attention import TreeAttender
 from tooltune.model.tree_forward import is_on_tree
 from tooltune.training import batching, lanes, sharding
 from tooltune.training.trainee import Trainee
@@ -80,11 +81,11 @@ class TreeTrainer(SFTTrainer):
 
     def _tree_step(self, model: Any, inputs: dict[str, Tensor], trained_tokens: Any) -> tuple[Tensor, int]:
         rows, budget = batching.rows_of(inputs), self._settings.max_tokens_per_pass
-        planned = lanes.plan(rows, budget) if self._lanes else [batching.passes(rows, budget)]
-        nodes = sum(len(tree) for trees in planned for tree in trees)
+        planned = lanes.plan(rows, budget) if self._lanes else lanes.Plan([batching.passes(rows, budget)])
 
-        def loss_of(tree: PrefixTree) -> Tensor:
-            output = model(tree=tree, recomputed_layers=self._trainee.layers_to_recompute(len(tree) * len(planned)))
+        def loss_of(tree: PrefixTree, attender: TreeAttender | None = None) -> Tensor:
+            recomputed = self._trainee.layers_to_recompute(planned.nodes_held(tree))
+            output = model(tree=tree, attender=attender, recomputed_layers=recomputed)
             # The count covers every rank, and their gradients are averaged.
             return output.losses.sum() * self.args.world_size / trained_tokens
 
@@ -93,9 +94,10 @@ class TreeTrainer(SFTTrainer):
             self.accelerator.backward(loss)
             return loss.detach()
 
-        if self._lanes and len(planned) > 1:
-            return self._lanes.backward(planned, loss_of, self._weights), nodes
-        return self._accumulate(model, self._in_step(planned[0], build_tree([batching.FILLER])), run), nodes
+        if self._lanes and len(planned.lanes) > 1:
+            return self._lanes.backward(planned, loss_of, self._weights), planned.nodes
+        trees = self._in_step(planned.lanes[0], build_tree([batching.FILLER]))
+        return self._accumulate(model, trees, run), planned.nodes
 
     def _plain_step(self, model: Any, inputs: dict[str, Tensor], trained_tokens: Any) -> tuple[Tensor, int]:
         batches = batching.padded_passes(inputs, self._settings.max_tokens_per_pass)
