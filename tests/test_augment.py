@@ -198,9 +198,9 @@ def test_check_and_dry_run_say_what_will_be_trained(tmp_path):
 
 def test_a_run_keeps_the_default_shares_that_it_started_with(tmp_path, tiny_llama):
     rows = write_jsonl(tmp_path / "rows.jsonl", varied_rows())
+    own = [f"model.name={tiny_llama}", f"data.train={rows}", "training.max_steps=1", "training.eval_strategy=no"]
 
     def train(name, *overrides, status=0):
-        own = [f"model.name={tiny_llama}", f"data.train={rows}", "training.max_steps=1", "training.eval_strategy=no"]
         return tooltune(
             "train", "smollm2-135m", *own, f"output_dir={tmp_path / name}", *overrides, status=status
         ).stderr
@@ -218,6 +218,11 @@ def test_a_run_keeps_the_default_shares_that_it_started_with(tmp_path, tiny_llam
     for _ in range(2):
         assert "data: current\ntrain: current" in train("old")
     assert re.search(r"refusals: 1.0\n.*repeats: 0.0\n", (tmp_path / "old/config.yaml").read_text(), re.DOTALL)
+    assert "refusals 100%" in tooltune("data", "check", "smollm2-135m", *own, f"output_dir={tmp_path / 'old'}").stdout
+    dry_run = ["train", "smollm2-135m", *own, "--dry-run", "--json"]
+    as_asked = tooltune(*dry_run, f"output_dir={tmp_path / 'none'}", "augment.refusals=1").stdout
+    as_kept = tooltune(*dry_run, f"output_dir={tmp_path / 'old'}").stdout
+    assert json.loads(as_kept)["tokens"] == json.loads(as_asked)["tokens"]
     assert "changed: training rows" in train("old", "augment.refusals=0.5", status=1)
 
 

@@ -49,6 +49,9 @@ def test_two_lanes_on_rows(arguments, listing, tmp_path, monkeypatch):
     tooltune("train", *arguments, *own, "training.prefix_tree=false", f"output_dir={tmp_path / 'plain'}")
     assert [bool(plan.trunk) for plan in uses] == [bool(listing)] * 6
     assert_same_training(tmp_path / "lanes", tmp_path / "plain")
+    foreseen = json.loads(tooltune("train", *arguments, *own, "--dry-run", "--json").stdout)["distinct_tokens"]
+    log = read_jsonl(tmp_path / "lanes/log.jsonl")
+    assert foreseen == pytest.approx(sum(entry.get("distinct_tokens", 0) for entry in log), rel=0.05)
 
 
 def test_accelerate_launch(arguments, reference, tmp_path):

@@ -179,7 +179,8 @@ class RunFolder:
         return fingerprint.of_files([self.adapter / "adapter_model.safetensors", self.adapter / "adapter_config.json"])
 
     def _default_shares(self) -> dict[str, float]:
-        if record := self._record():
+        if self._record_path.exists():
+            record = self._record()
             return {name: record.get(f"default_{name}", share) for name, share in UNRECORDED_SHARES.items()}
         return AugmentSettings().model_dump(include=set(UNRECORDED_SHARES))
 

@@ -81,10 +81,12 @@ def show(
 
 def _inspect(source: str, overrides: list[str] | None, model: str | None) -> "Inspection":
     from tooltune.recipe_file import is_recipe, load_recipe, make_recipe
+    from tooltune.run_folder import RunFolder
 
     overrides = [*(overrides or []), *([f"model.name={model}"] if model else [])]
     if is_recipe(source):
         recipe = load_recipe(source, overrides)
+        recipe = RunFolder(recipe.output_dir).with_own_defaults(recipe)
     else:
         recipe = make_recipe(
             {"output_dir": "", "model": {"name": _NO_MODEL}, "data": {"train": source}}, overrides, source

@@ -16,12 +16,15 @@ from tooltune.errors import UserError
 from tooltune.model import loading
 from tooltune.model.footprint import GB, Footprint
 from tooltune.model.support import check_trainable
+from tooltune.run_folder import RunFolder
+from tooltune.training import lanes
 from tooltune.training.batching import passes
 from tooltune.training.trainee import MemoryPlan
 
 
 def estimate(recipe: Recipe) -> JsonObject:
     """For the devices that `tooltune train` would use. Token counts come from a sample of steps."""
+    recipe = RunFolder(recipe.output_dir).with_own_defaults(recipe)
     training, inspection = recipe.training, Inspection(recipe, has_model=True)
     check_trainable(inspection.model, recipe)
     device = loading.choose_device(training)
@@ -41,7 +44,10 @@ def estimate(recipe: Recipe) -> JsonObject:
             built, training.per_device_train_batch_size, lambda record: [row.labelled() for row in token_rows(record)]
         )
     sampled = min(len(built.train), len(batches) * training.per_device_train_batch_size)
-    sizes = [len(tree) for rows in batches for tree in passes(rows, training.max_tokens_per_pass)]
+    has_lanes = on_cpu and training.prefix_tree and not training.torch_compile and lanes.can_serve(recipe.lora)
+    budget = training.max_tokens_per_pass
+    planned = [lanes.plan(rows, budget) if has_lanes else lanes.Plan([passes(rows, budget)]) for rows in batches]
+    trees = [(step, tree) for step in planned for lane in step.lanes for tree in lane]
 
     rows_per_batch = training.per_device_train_batch_size * devices
     batch_count = (math.floor if training.dataloader_drop_last else math.ceil)(len(built.train) / rows_per_batch)
@@ -51,13 +57,14 @@ def estimate(recipe: Recipe) -> JsonObject:
 
     config, nf4 = AutoConfig.from_pretrained(inspection.model.folder), recipe.model.quantization == "nf4"
     footprint = Footprint.of(config, recipe.lora, dtype, on_cpu=on_cpu, nf4=nf4)
-    plan, largest = MemoryPlan.of(footprint, training, device), max(longest, *sizes)
-    recomputed = plan.layers_to_recompute(largest)
+    plan, largest = MemoryPlan.of(footprint, training, device), max(longest, *(len(tree) for _, tree in trees))
+    held = max(longest, *(step.nodes_held(tree) for step, tree in trees))
+    recomputed = plan.layers_to_recompute(held)
     memory = {
         "weights": footprint.weights,
         "adapter": footprint.adapter,
-        "activations": footprint.activations(largest, recomputed),
-        "total": footprint.total(largest, recomputed),
+        "activations": footprint.activations(held, recomputed),
+        "total": footprint.total(held, recomputed),
         "available": plan.memory,
     }
     return {
@@ -68,7 +75,7 @@ def estimate(recipe: Recipe) -> JsonObject:
         "steps": steps,
         "rows_per_step": rows_per_batch * training.gradient_accumulation_steps,
         "tokens": round(scale * sum(len(row.tokens) for rows in batches for row in rows)),
-        "distinct_tokens": round(scale * sum(sizes)),
+        "distinct_tokens": round(scale * sum(step.nodes for step in planned)),
         "largest_pass": largest,
         "layers": footprint.layers,
         "recomputed_layers": recomputed,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tooltune.chat.prefix_tree import LabelledRow, PrefixTree, build_tree, families, shared_prompt
+from tooltune.config import LoraSettings
 from tooltune.model.attention import TreeAttender
 from tooltune.model.trunk import MEMORY_FACTOR, Beyond, Trunk
 from tooltune.training.batching import passes
@@ -44,6 +45,11 @@ class Plan(NamedTuple):
             return len(self.lanes) * len(tree)
         beyond = sum(max(map(len, lane)) - self.shared for lane in self.lanes)
         return MEMORY_FACTOR * (self.shared + beyond)
+
+
+def can_serve(adapter: LoraSettings) -> bool:
+    """Dropout's random numbers belong to one thread."""
+    return not adapter.lora_dropout and torch.get_num_threads() > 1
 
 
 def plan(rows: Sequence[LabelledRow], max_tokens: int) -> Plan:

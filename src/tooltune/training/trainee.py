@@ -17,7 +17,7 @@ from tooltune.model import loading, lora
 from tooltune.model.footprint import GB, Footprint, free_memory
 from tooltune.model.self_check import Choice, choose_path
 from tooltune.model.tree_forward import Kernels, use_prefix_tree
-from tooltune.training import sharding
+from tooltune.training import lanes, sharding
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,6 @@ def prepare(base: Any, adapter: LoraSettings, settings: TrainingSettings, args: 
         use_prefix_tree(base, kernels)
     if sharding.shards() > 1:
         sharding.shard(model, args.device)
-    # DDP, compiled graphs and dropout's random numbers each belong to one thread.
-    is_alone = args.world_size == 1 and kernels == Kernels() and not adapter.lora_dropout
-    allows_lanes = on_cpu and is_alone and torch.get_num_threads() > 1
+    # DDP and compiled graphs each belong to one thread.
+    allows_lanes = on_cpu and args.world_size == 1 and kernels == Kernels() and lanes.can_serve(adapter)
     return Trainee(model, kernels, MemoryPlan.of(footprint, settings, args.device), allows_lanes)
