@@ -18,22 +18,22 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 import torch
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
 
 from benchmarks.contenders import CONTENDERS, DEVICE, Task, ranks
 from benchmarks.measuring import SMOLLM
 from benchmarks.models import Pretrained, RandomGemma
 from benchmarks.stepping import Step, Stopwatch
-from tooltune.chat.prefix_tree import build_tree
 from tooltune.chat.token_rows import TokenRow
 from tooltune.chat.tokenizer import ChatTokenizer
 from tooltune.config import DataSettings, FormatSettings, TrainingSettings
 from tooltune.data.build import Inputs
 from tooltune.data.packing import tokenized
 from tooltune.data.reading import Ledger, read_examples
-from tooltune.model import loading, plain
-from tooltune.model.tree_forward import is_on_tree
+from tooltune.model import loading, lora, plain
 from tooltune.model_files import ModelFiles
 
 _HEADINGS = "Peer | s/step: peer, tooltune | Ratio | Whole run, s | Peak, GB | First loss | Validation loss"
@@ -72,13 +72,16 @@ def _contend(name: str, task: Task, held_out: list[TokenRow], pipe: Connection, 
     trainer = CONTENDERS[name](task)
     Stopwatch(trainer, report_and_wait)
     trainer.train()
-    peak, model = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, trainer.model.eval()
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        losses = [
-            model(tree=build_tree([row])).losses if is_on_tree(model) else plain.row_losses(model, row)
-            for row in map(TokenRow.labelled, held_out)
-        ]
-    pipe.send((peak, torch.cat(losses).mean().item()))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    pipe.send((peak, None if rank else _validation_loss(task, trainer.model, held_out)))
+
+
+@torch.no_grad()
+def _validation_loss(task: Task, trained: Any, rows: list[TokenRow]) -> float:
+    """Of the adapter alone, in stock PEFT and float32. In bfloat16, PEFT would round part of a small update away."""
+    model = lora.add_adapter(task.load(), task.lora).float().eval()
+    set_peft_model_state_dict(model, get_peft_model_state_dict(trained))
+    return torch.cat([plain.row_losses(model, row.labelled()) for row in rows]).mean().item()
 
 
 def _start(name: str, task: Task, held_out: list[TokenRow]) -> list[Connection]:
