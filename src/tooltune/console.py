@@ -1,5 +1,7 @@
 """What every entry point does around its work: progress on standard error, and errors without a traceback."""
 
+import atexit
+import gc
 import io
 import json
 import logging
@@ -25,8 +27,19 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
+@cache
+def _skip_needless_collections() -> None:
+    """Walking all of torch's objects, as they are imported and again at exit, takes seconds and frees nothing.
+
+    Young objects are collected as usual, since their cycles may hold tensors.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    atexit.register(gc.freeze)
+
+
 @contextmanager
 def command(as_json: bool = False) -> Iterator[None]:
+    _skip_needless_collections()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # the rows may be in a script that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
