@@ -16,6 +16,7 @@ from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast, set_seed
 from trl import SFTConfig, SFTTrainer
 
+from benchmarks.floor import FrozenProducts
 from benchmarks.models import Pretrained, RandomGemma
 from tooltune.chat.token_rows import TokenRow
 from tooltune.config import LoraSettings, TrainingSettings
@@ -69,13 +70,13 @@ def _tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
-def tooltune(task: Task) -> SFTTrainer:
+def tooltune(task: Task, trainer: type[TreeTrainer] = TreeTrainer) -> SFTTrainer:
     own = {"per_device_train_batch_size": task.rows_per_step, "bf16": task.dtype == torch.bfloat16}
     settings = TrainingSettings(**task.shared_settings, **own, **task.our_settings)
     args = sft_config(settings, task.folder)
     ready = trainee.prepare(task.load(), task.lora, settings, args)
     records = task.records or [[row] for row in task.rows]
-    return TreeTrainer(ready, args, _tokenizer(), settings, Dataset(token_table(records)))
+    return trainer(ready, args, _tokenizer(), settings, Dataset(token_table(records)))
 
 
 def trl_defaults(task: Task) -> SFTTrainer:
@@ -144,6 +145,7 @@ def _trl(task: Task, model: Any, batch: int, trainer: type[SFTTrainer] = SFTTrai
 
 CONTENDERS: dict[str, Callable[[Task], SFTTrainer]] = {
     "tooltune": tooltune,
+    "frozen-products": partial(tooltune, trainer=FrozenProducts),
     "trl-defaults": trl_defaults,
     "trl-tuned-sdpa": partial(trl_tuned, attention="sdpa"),
     "trl-tuned-eager": partial(trl_tuned, attention="eager"),

@@ -139,7 +139,7 @@ def table_row(name: str, theirs: Result, ours: Result) -> str:
 
 
 def main() -> None:
-    peers = [name for name in CONTENDERS if name != "tooltune"]
+    peers = [name for name in CONTENDERS if name.startswith("trl")]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", help="a data source")
     parser.add_argument("--model", default=SMOLLM)
@@ -149,6 +149,7 @@ def main() -> None:
     parser.add_argument("--validation-rows", type=int, default=8, help="the last rows, which are not trained on")
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--compile", action="store_true", help="set training.torch_compile for tooltune")
+    parser.add_argument("--floor", action="store_true", help="in tooltune's place, only the frozen weights' products")
     parser.add_argument("--peers", nargs="+", choices=peers, default=["trl-tuned-2-ranks", "trl-defaults"])
     arguments = parser.parse_args()
 
@@ -166,8 +167,9 @@ def main() -> None:
         task = Task(model, rows, size, arguments.steps + 1, Path(folder), dtype, our_settings=ours)
         print(f"{arguments.rows}: {arguments.steps} steps of {size} rows, {dtype}, {device}")
         print(f"| {_HEADINGS} |\n|{'---|' * 7}")
+        rival = "frozen-products" if arguments.floor else "tooltune"
         for peer in arguments.peers:
-            print(table_row(peer, *race(task, held_out, [peer, "tooltune"])), flush=True)
+            print(table_row(peer, *race(task, held_out, [peer, rival])), flush=True)
 
 
 if __name__ == "__main__":
