@@ -22,8 +22,10 @@ from tooltune.model import attention, flex, head, lora, tree_forward
 from tooltune.model.footprint import GB, Footprint
 from tooltune.model.loading import load_base
 from tooltune.model.self_check import choose_path
+from tooltune.model.support import TREE_MODEL_TYPES
 from tooltune.model.tree_forward import Kernels, use_prefix_tree
 from tooltune.model_files import ModelFiles
+from tooltune.training import batching
 
 CPU = torch.device("cpu")
 
@@ -59,6 +61,19 @@ def test_the_blocks_and_the_mask_give_exactly_the_ancestors_in_the_window(rows, 
     assert np.array_equal(full | (partial & passes), expected)
 
 
+@given(st.lists(strategies.labelled_rows(), min_size=1, max_size=8), st.integers(1, 40))
+def test_even_passes_are_as_few_and_train_every_token(rows, budget):
+    even, greedy = batching.even_passes(rows, budget), batching.passes(rows, budget)
+    assert len(even) == len(greedy)
+    assert sorted(target for tree in even for target in tree.targets) == sorted(build_tree(rows).targets)
+
+
+def test_no_pass_is_left_short():
+    rows = [LabelledRow(tokens, tokens) for tokens in np.arange(12).repeat(101).reshape(12, 101)]
+    assert list(map(len, batching.passes(rows, 500))) == [500, 500, 200]
+    assert list(map(len, batching.even_passes(rows, 500))) == [400, 400, 400]
+
+
 def test_blocks_that_no_query_sees_are_skipped():
     mask = flex.block_mask(random_tree(1024, *[128] * 32), None, CPU)
     assert (mask.kv_num_blocks + mask.full_kv_num_blocks).max() <= 1024 / 128 + 3
@@ -70,43 +85,57 @@ def test_the_compiled_kernel_gives_the_reference_scores():
     torch.manual_seed(0)
     query, key, value = torch.randn(2, len(tree), 3, 16), *torch.randn(2, 2, len(tree), 16)
     for window in (None, 140):
-        scoring = attention.Scoring(0.4, 2.0, window)
-        actual, expected = (
-            kind(tree).attend(0, query, key, value, scoring) for kind in (flex.FlexAttender, attention.TreeAttender)
-        )
-        torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
+        expected = attention.TreeAttender(tree).attend(0, query, key, value, attention.Scoring(0.4, 2.0, window))
+        heads, mask = query.transpose(1, 2).flatten(0, 1), flex.block_mask(tree, window, CPU)
+        actual = torch.compile(flex._attend)(heads[None], key[None], value[None], mask, 0.4, 2.0)
+        torch.testing.assert_close(actual[0], expected.transpose(1, 2).flatten(0, 1), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-def test_gradients_through_flex_attention_equal_the_plain_ones(monkeypatch):
-    """Torch's uncompiled FlexAttention has a backward pass that works on a CPU, though it refuses to run there."""
+@pytest.fixture
+def traced(monkeypatch):
+    """Counts graphs, and runs them with torch's reference FlexAttention, whose backward pass works on a CPU."""
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    counter, compile_, options = (
+        CompileCounterWithBackend("aot_eager"),
+        torch.compile,
+        flex_attention._apply_kernel_options,
+    )
+    monkeypatch.setattr(torch, "compile", lambda function, **given: compile_(function, backend=counter, **given))
+    monkeypatch.setattr(flex, "attend", torch.compile(flex._attend, fullgraph=True, dynamic=True))
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(flex, "_kernel", lambda: flex._attend)
+    monkeypatch.setattr(
+        flex_attention, "_apply_kernel_options", lambda *given: options(*given) | {"OUTPUT_LOGSUMEXP": True}
+    )
+    torch.compiler.reset()
+    return counter
+
+
+@pytest.mark.parametrize("model_type", TREE_MODEL_TYPES)
+def test_gradients_through_flex_attention_equal_the_plain_ones(model_type, traced, monkeypatch):
     monkeypatch.setattr(flex, "BLOCK", 16)
-    plain, on_tree = plain_and_tree("gemma2")
-    tree = build_tree([row.labelled() for row in awkward_rows()])
+    plain, on_tree = plain_and_tree(model_type, kernels=Kernels(attention=True))
     plain_loss(plain, awkward_rows()).backward()
-    on_tree(tree=tree, attender=flex.FlexAttender(tree)).losses.sum().backward()
+    on_tree(tree=build_tree([row.labelled() for row in awkward_rows()])).losses.sum().backward()
+    assert traced.frame_count
     for name, wanted in gradients(plain).items():
         assert (gradients(on_tree)[name] - wanted).norm() < 1e-4 * wanted.norm(), name
 
 
-def test_layers_compile_once_for_every_length(monkeypatch):
-    from torch._dynamo.testing import CompileCounterWithBackend
-
-    counter, compile_ = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=counter, **options))
-    torch.compiler.reset()
-    base = tiny_model("gemma2", num_hidden_layers=12, layer_types=["sliding_attention", "full_attention"] * 6)
+@pytest.mark.parametrize(("kernels", "most_graphs"), [(Kernels(True, True), 2), (Kernels(layers=True), 12)])
+def test_layers_compile_once_for_every_length(kernels, most_graphs, traced):
+    """With FlexAttention a layer is one graph. Torch 2.13 traces it again after its first call sets a global."""
+    base = tiny_model("gemma2", num_hidden_layers=10, layer_types=["sliding_attention", "full_attention"] * 5)
     model = lora.add_adapter(base, LoraSettings()).train()
-    assert choose_path(base, Kernels(layers=True), CPU) == (Kernels(layers=True), None)
-    use_prefix_tree(base, Kernels(layers=True))
-    model(tree=random_tree(20, 5, 9)).losses.sum().backward()
-    compiled = counter.frame_count
+    assert choose_path(base, kernels, CPU) == (kernels, None)
+    use_prefix_tree(base, kernels)
+    model(tree=random_tree(140, 5, 9)).losses.sum().backward()
     with torch.compiler.set_stance("fail_on_recompile"):
-        for shared, recomputed in ((33, 0), (150, 5), (301, 12)):
+        for shared, recomputed in ((33, 0), (150, 5), (301, 10)):
             model(tree=random_tree(shared, 7, 40), recomputed_layers=recomputed).losses.sum().backward()
-    assert 0 < compiled < 24
+        with torch.no_grad():
+            model(tree=random_tree(150, 7, 40))
+    assert 0 < traced.frame_count <= most_graphs
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -19,7 +19,7 @@ from tooltune.model.decoding import greedy_replies
 from tooltune.model.loading import load_base
 from tooltune.model.lora import streamline_adapters
 from tooltune.model.support import TREE_MODEL_TYPES
-from tooltune.model.tree_forward import use_prefix_tree
+from tooltune.model.tree_forward import Kernels, use_prefix_tree
 from tooltune.model_files import ModelFiles
 from tooltune.training import lanes
 
@@ -38,11 +38,11 @@ def awkward_rows():
     ]
 
 
-def plain_and_tree(model_type, targets="all-linear", **changes):
+def plain_and_tree(model_type, targets="all-linear", kernels=None, **changes):
     config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, task_type="CAUSAL_LM", init_lora_weights=False)
     plain = get_peft_model(tiny_model(model_type, **changes), config)
     on_tree = copy.deepcopy(plain)
-    use_prefix_tree(on_tree.get_base_model())
+    use_prefix_tree(on_tree.get_base_model(), kernels or Kernels())
     return plain, on_tree
 
 

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface
 
 from tooltune.chat.prefix_tree import Ints, PrefixTree
+from tooltune.model import flex
 from tooltune.model.head import soft_cap_slope, soft_capped
 
 IMPLEMENTATION = "prefix_tree"
@@ -156,24 +158,30 @@ def _node_major_like(query: Tensor) -> Tensor:
     return torch.empty_permuted(query.shape, (1, 0, 2, 3), dtype=query.dtype, device=query.device)
 
 
-@torch.compiler.disable  # its loops follow each tree, so tracing them would recompile at every step
 def _attention(
-    module: nn.Module,
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: BlockMask | None, **given: Any
+) -> tuple[Tensor, None]:
+    if attention_mask is None:
+        return _by_attender(module, query, key, value, **given), None
+    return flex.attend(query, key, value, attention_mask, given["scaling"], given.get("softcap")).transpose(1, 2), None
+
+
+@torch.compiler.disable  # its loops follow each tree, so tracing them would recompile at every step
+def _by_attender(
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
     *,
     attender: Attender,
     scaling: float,
     softcap: float | None = None,
     sliding_window: int | None = None,
     **_: Any,
-) -> tuple[Tensor, None]:
+) -> Tensor:
     grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2)
-    layer: Any = module.layer_idx
-    output = attender.attend(layer, grouped, key[0], value[0], Scoring(scaling, softcap, sliding_window))
-    return output.transpose(0, 1).flatten(1, 2)[None], None
+    output = attender.attend(module.layer_idx, grouped, key[0], value[0], Scoring(scaling, softcap, sliding_window))
+    return output.transpose(0, 1).flatten(1, 2)[None]
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -1,6 +1,5 @@
 """Attention over a prefix tree on a GPU, as one block-sparse FlexAttention kernel."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,39 +8,21 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from tooltune.chat.prefix_tree import PrefixTree
-from tooltune.model.attention import Scoring, TreeAttender
 
 BLOCK = 128
 _NO_WINDOW = 2**30
-
-
-class FlexAttender(TreeAttender):
-    def __init__(self, tree: PrefixTree) -> None:
-        super().__init__(tree)
-        self._masks: dict[int | None, BlockMask] = {}
-
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        if len(self.tree) <= BLOCK:  # torch would compile another kernel for a single block
-            return super().attend(layer, query, key, value, scoring)
-        if scoring.window not in self._masks:
-            self._masks[scoring.window] = block_mask(self.tree, scoring.window, query.device)
-        heads = query.transpose(1, 2).flatten(0, 1)
-        mask = self._masks[scoring.window]
-        output = _kernel()(heads[None], key[None], value[None], mask, scoring.scale, scoring.softcap)
-        return output[0].unflatten(0, (len(key), -1)).transpose(1, 2)
+OPTIONS: Any = None
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None) -> Any:
     def score_mod(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return score if softcap is None else softcap * torch.tanh(score / softcap)
 
-    return flex_attention(query, key, value, score_mod, mask, scale, enable_gqa=True)
+    return flex_attention(query, key, value, score_mod, mask, scale, enable_gqa=True, kernel_options=OPTIONS)
 
 
-@cache
-def _kernel() -> Any:
-    """Compiled for the first length, and once more for all others. Uncompiled, it would hold every score."""
-    return torch.compile(_attend, fullgraph=True)
+# Uncompiled, it would hold every score. Inside a compiled layer, it becomes part of that layer's graph.
+attend = torch.compile(_attend, fullgraph=True, dynamic=True)
 
 
 def block_mask(tree: PrefixTree, window: int | None, device: torch.device) -> BlockMask:

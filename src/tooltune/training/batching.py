@@ -1,5 +1,6 @@
 """Turns the rows of a step into this rank's batch, and a batch into forward passes."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,3 +62,10 @@ def rows_of(batch: dict[str, Tensor]) -> list[LabelledRow]:
 
 def passes(rows: Sequence[LabelledRow], max_tokens: int) -> list[PrefixTree]:
     return [build_tree([rows[index] for index in group]) for group in split_by_budget(rows, max_tokens)]
+
+
+def even_passes(rows: Sequence[LabelledRow], max_tokens: int) -> list[PrefixTree]:
+    """As many as `passes`, of about one size. A short last pass would keep a GPU waiting for its kernel launches."""
+    count, budgets = len(split_by_budget(rows, max_tokens)), range(max_tokens, 0, -(1 + max_tokens // 32))[::-1]
+    least = bisect_left(budgets, True, key=lambda budget: len(split_by_budget(rows, budget)) <= count)
+    return passes(rows, budgets[least])

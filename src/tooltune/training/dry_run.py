@@ -18,7 +18,7 @@ from tooltune.model.footprint import GB, Footprint
 from tooltune.model.support import check_trainable
 from tooltune.run_folder import RunFolder
 from tooltune.training import lanes
-from tooltune.training.batching import passes
+from tooltune.training.batching import even_passes
 from tooltune.training.trainee import MemoryPlan
 
 
@@ -46,7 +46,7 @@ def estimate(recipe: Recipe) -> JsonObject:
     sampled = min(len(built.train), len(batches) * training.per_device_train_batch_size)
     has_lanes = on_cpu and training.prefix_tree and not training.torch_compile and lanes.can_serve(recipe.lora)
     budget = training.max_tokens_per_pass
-    planned = [lanes.plan(rows, budget) if has_lanes else lanes.Plan([passes(rows, budget)]) for rows in batches]
+    planned = [lanes.plan(rows, budget) if has_lanes else lanes.Plan([even_passes(rows, budget)]) for rows in batches]
     trees = [(step, tree) for step in planned for lane in step.lanes for tree in lane]
 
     rows_per_batch = training.per_device_train_batch_size * devices

@@ -1,8 +1,6 @@
 """Gets a base model ready to train: its adapter, the path that passes the self-check, its shards and its memory."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,12 +45,6 @@ class Trainee:
 
     def layers_to_recompute(self, tokens: int) -> int:
         return self.plan.layers_to_recompute(tokens)
-
-    @contextmanager
-    def without_compiled_layers(self) -> Iterator[None]:
-        """For a few passes without gradients, which would cost a compilation of their own."""
-        with torch.compiler.set_stance("force_eager" if self.kernels and any(self.kernels) else "default"):
-            yield
 
 
 def prepare(base: Any, adapter: LoraSettings, settings: TrainingSettings, args: SFTConfig) -> Trainee:

@@ -81,7 +81,7 @@ class TreeTrainer(SFTTrainer):
 
     def _tree_step(self, model: Any, inputs: dict[str, Tensor], trained_tokens: Any) -> tuple[Tensor, int]:
         rows, budget = batching.rows_of(inputs), self._settings.max_tokens_per_pass
-        planned = lanes.plan(rows, budget) if self._lanes else lanes.Plan([batching.passes(rows, budget)])
+        planned = lanes.plan(rows, budget) if self._lanes else lanes.Plan([batching.even_passes(rows, budget)])
 
         def loss_of(tree: PrefixTree, attender: TreeAttender | None = None) -> Tensor:
             recomputed = self._trainee.layers_to_recompute(planned.nodes_held(tree))
@@ -131,7 +131,7 @@ class TreeTrainer(SFTTrainer):
         assert self._validation is not None
         model: Any = self.model.eval()  # type: ignore[union-attr]
         started = time.perf_counter()
-        with torch.no_grad(), self._trainee.without_compiled_layers():
+        with torch.no_grad():
             if self._is_sharded:
                 sums = self._validation.loss_alone(model, self._in_step)
             else:
