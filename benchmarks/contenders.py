@@ -98,14 +98,19 @@ def trl_tuned(task: Task, attention: str, trainer: type[SFTTrainer] = SFTTrainer
     return _trl(task, model, 1, trainer, ddp_find_unused_parameters=False, activation_checkpointing=False, bf16=bf16)
 
 
-def trl_packed(task: Task) -> SFTTrainer:
-    """For a GPU: about 4,096 tokens a pass without padding or checkpointing; FlashAttention and Liger if present."""
+def trl_packed(task: Task, compiled: bool = False) -> SFTTrainer:
+    """For a GPU: about 4,096 tokens a pass without padding or checkpointing, and FlashAttention if present.
+
+    The layers are compiled as ours are, or else use Liger's kernels if present.
+    """
     fused = "flash_attention_2" if find_spec("flash_attn") else "flex_attention"
     model = _with_lora(task, fused if DEVICE.type == "cuda" else "eager", float32_adapter=False)
     mean_length = sum(len(row.tokens) for row in task.rows) / len(task.rows)
     sizes = [size for size in range(1, task.rows_per_step + 1) if task.rows_per_step % size == 0]
     size = max(size for size in sizes if size == 1 or size * mean_length <= 4096)
-    liger = {"use_liger_kernel": True} if DEVICE.type == "cuda" and find_spec("liger_kernel") else {}
+    liger = {"use_liger_kernel": True} if DEVICE.type == "cuda" and find_spec("liger_kernel") and not compiled else {}
+    for layer in model.get_base_model().model.layers if compiled else ():
+        layer.forward = torch._dynamo.config.patch(specialize_float=True)(torch.compile(layer.forward, dynamic=True))
     return _trl(task, model, size, padding_free=True, activation_checkpointing=False, bf16=False, **liger)
 
 
@@ -154,6 +159,7 @@ CONTENDERS: dict[str, Callable[[Task], SFTTrainer]] = {
     "trl-tuned-2-ranks-sdpa": partial(trl_tuned, attention="sdpa"),
     "trl-tuned-2-ranks-short-head": partial(trl_tuned, attention="eager", trainer=_ShortHead),
     "trl-packed": trl_packed,
+    "trl-packed-compiled": partial(trl_packed, compiled=True),
 }
 
 

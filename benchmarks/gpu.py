@@ -24,6 +24,7 @@ from tooltune.chat.token_rows import Span, TokenRow
 from tooltune.config import LoraSettings, TrainingSettings
 from tooltune.errors import first_line
 from tooltune.model import loading, lora
+from tooltune.model.footprint import GB
 from tooltune.model.self_check import choose_path
 from tooltune.model.tree_forward import Kernels
 
@@ -36,8 +37,8 @@ _RUNS = [
     *((workload, False, name) for workload in ("mixed", "catalogue") for name in ("tooltune", "trl-defaults")),
     ("one row", True, "tooltune"),
     *((workload, False, "trl-packed") for workload in ("mixed", "catalogue")),
+    *((workload, False, "trl-packed-compiled") for workload in ("mixed", "catalogue")),
     *(("mixed", True, name) for name in ("tooltune", "trl-defaults", "trl-packed")),
-    ("catalogue", False, "trl-tuned-eager"),
 ]
 
 
@@ -72,12 +73,22 @@ def measure(name: str, task: Task) -> str:
     if _ON_GPU:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+    _limit_memory(task.our_settings.get("max_memory_gb"))
     Stopwatch(trainer, lambda step: steps.append(step) if step else None)
-    trainer.train()
+    try:
+        trainer.train()
+    finally:
+        _limit_memory(None)
     timed = steps[len(steps) // 2 :]  # the others compile and warm up
     seconds, _, tokens, distinct = (sum(column) for column in zip(*timed, strict=True))
-    peak = f"{torch.cuda.max_memory_reserved() / 1e9:.1f}" if _ON_GPU else "-"
+    peak = f"{torch.cuda.max_memory_reserved() / GB:.1f}" if _ON_GPU else "-"
     return f"{tokens / seconds:,.0f} | {distinct / seconds:,.0f} | {peak} | {steps[0].loss:.4f}"
+
+
+def _limit_memory(gb: float | None) -> None:
+    """Makes the card run out of memory as a smaller one would."""
+    if _ON_GPU:
+        torch.cuda.set_per_process_memory_fraction(gb * GB / torch.cuda.mem_get_info()[1] if gb else 1.0)
 
 
 def main() -> None:
