@@ -45,5 +45,5 @@ def test_the_gpu_benchmark_in_its_tiny_mode():
     lines = python("-m", "benchmarks.gpu", "--tiny", cwd=ROOT).splitlines()
     assert sum(line.startswith("check passed") for line in lines) == 3
     results = [line.split(" | ") for line in lines if line.startswith(("| mixed", "| catalogue", "| one row"))]
-    assert len(results) == 11
+    assert len(results) == 12
     assert all(float(cells[3].replace(",", "")) > 0 for cells in results), lines
