@@ -74,10 +74,11 @@ def test_a_run_in_the_default_precision_ends_in_a_verified_release(recipe, tmp_p
     assert metrics["verified"]
 
 
-def test_scoring_agrees_with_the_cpu_and_the_client_decodes(recipe, on_cpu):
+def test_scoring_agrees_with_the_cpu_and_the_client_decodes(recipe, on_cpu, tmp_path):
     held = recipe[3].partition("=")[2]
     arguments = ["eval", str(on_cpu), "--data", held, "eval.max_new_tokens=8", "--json"]
-    expected = json.loads(launch(["tooltune"], *arguments, CUDA_VISIBLE_DEVICES="").stdout)
-    assert json.loads(tooltune(*arguments).stdout)["loss"] == pytest.approx(expected["loss"], rel=0.01)
+    expected = json.loads(launch(["tooltune"], *arguments, "-o", str(tmp_path / "cpu"), CUDA_VISIBLE_DEVICES="").stdout)
+    actual = json.loads(tooltune(*arguments, "-o", tmp_path / "gpu").stdout)
+    assert actual["loss"] == pytest.approx(expected["loss"], rel=0.01)
     with pytest.raises(CutOff, match=r"max_tokens \(8\)"):  # a random model never ends its turn
         Client(str(on_cpu)).chat("Weather in Oslo?", tools=[WEATHER], max_tokens=8)
