@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# The tests need Ray, which has no build for Python 3.15 yet.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 
 .PHONY: demo test test-demo lint docs setup
@@ -24,7 +25,7 @@ docs: .venv/.packages
 setup: .venv/.packages .venv/.runtimes
 
 .venv/.packages: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tooltune needs Python 3.11 or newer: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "tooltune needs Python 3.14 or newer: make PYTHON=/path/to/python")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
