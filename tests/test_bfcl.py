@@ -31,7 +31,7 @@ def their_verdict():
         output = [{call.name: copy.deepcopy(call.arguments)} for call in calls]
         try:
             return ast_checker(functions, output, answers, Language.PYTHON, category, "any")["valid"]
-        except (AttributeError, TypeError):  # it crashes on some wrong shapes, which then earn nothing
+        except AttributeError, TypeError:  # it crashes on some wrong shapes, which then earn nothing
             return False
 
     return verdict

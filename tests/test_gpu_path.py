@@ -165,7 +165,7 @@ def test_qlora_gradients_are_the_same_after_an_evaluation_pass(tiny_llama):
         model.eval()(tree=tree)
     after = torch.autograd.grad(model.train()(tree=tree).losses.sum(), weights)
     assert any(gradient.any() for gradient in before)
-    assert all(map(torch.equal, before, after))
+    assert all(map(torch.equal, before, after, strict=True))
 
 
 def test_a_qlora_run_exports_into_the_unquantised_base(arguments, tiny_llama, tmp_path):

@@ -327,7 +327,7 @@ class TrainingSettings(Section):
         return values
 
     @model_validator(mode="after")
-    def _best_needs_validation(self) -> "TrainingSettings":
+    def _best_needs_validation(self) -> TrainingSettings:
         if self.keeps_best and self.eval_strategy == "no":
             raise ValueError("cannot find the best adapter without validating; set training.eval_steps")
         return self

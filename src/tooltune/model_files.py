@@ -28,7 +28,7 @@ class ModelFiles:
     commit: str | None  # None for a local folder
 
     @classmethod
-    def locate(cls, name: str, revision: str | None = None) -> "ModelFiles":
+    def locate(cls, name: str, revision: str | None = None) -> ModelFiles:
         """Downloads the small files only."""
         folder = Path(name).expanduser()
         if folder.is_dir():

@@ -20,7 +20,7 @@ class Tool:
     bind: Callable[[JsonObject], Callable[[], Any]] | None = field(default=None, compare=False, repr=False)
 
     @staticmethod
-    def from_function(function: Callable[..., Any]) -> "Tool":
+    def from_function(function: Callable[..., Any]) -> Tool:
         """The schema comes from its type hints, defaults and docstring."""
         from tooltune.chat.functions import tool_of
 

@@ -107,7 +107,7 @@ def stored_format(source: str) -> FormatSettings | None:
         }
         prefixes = {key: values[key] for key in ("call_prefix", "response_prefix")}
         return FormatSettings(style="dity", system=values["default_system"], **prefixes)
-    except (TemplateError, KeyError, ValueError):
+    except TemplateError, KeyError, ValueError:
         return None
 
 

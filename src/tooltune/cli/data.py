@@ -79,7 +79,7 @@ def show(
         print_example(inspection.example(row), inspection.tokenizer)
 
 
-def _inspect(source: str, overrides: list[str] | None, model: str | None) -> "Inspection":
+def _inspect(source: str, overrides: list[str] | None, model: str | None) -> Inspection:
     from tooltune.recipe_file import is_recipe, load_recipe, make_recipe
     from tooltune.run_folder import RunFolder
 

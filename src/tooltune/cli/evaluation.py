@@ -52,7 +52,7 @@ def evaluate(
         print("The report is {report}, and the predictions are in {predictions}.".format(**outcome.to_json()))
 
 
-def settings_for(model: str, data: str | None, overrides: list[str], origin: str) -> "Recipe":
+def settings_for(model: str, data: str | None, overrides: list[str], origin: str) -> Recipe:
     """For a model that is not trained here. One inside a run takes that run's rows and limits."""
     from tooltune.inference.local_model import run_around
     from tooltune.recipe_file import load_recipe, make_recipe

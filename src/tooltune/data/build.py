@@ -28,7 +28,7 @@ class Inputs:
     unsplit: set[str]  # names of the training files that a seeded share is held out from
 
     @classmethod
-    def locate(cls, settings: DataSettings) -> "Inputs":
+    def locate(cls, settings: DataSettings) -> Inputs:
         given = [sources.locate(source, for_validation=True) for source in settings.sources("validation")]
         inputs = cls([], [file for files in given for file in files.main], set())
         for files in map(sources.locate, settings.sources("train")):

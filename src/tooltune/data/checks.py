@@ -50,7 +50,7 @@ def with_defaults(arguments: JsonObject, parameters: JsonObject) -> JsonObject:
     try:
         schema = _schema(json.dumps(parameters))
         return schema.filled(arguments, [parameters])
-    except (SchemaError, Unresolvable, UnknownType, RecursionError, re.error, ValueError, TypeError, AttributeError):
+    except SchemaError, Unresolvable, UnknownType, RecursionError, re.error, ValueError, TypeError, AttributeError:
         return arguments  # a broken schema has no defaults
 
 
@@ -65,7 +65,7 @@ def _checked_call(call: Call, parameters: JsonObject, where: str) -> Call:
         cause, detail = "invalid schema", f"the reference {error.ref} is not inside the schema"
     except UnicodeError:
         cause, detail = "broken text", "it is not valid Unicode; save the file as UTF-8"
-    except (RecursionError, re.error, UnknownType, OverflowError, ValueError):
+    except RecursionError, re.error, UnknownType, OverflowError, ValueError:
         cause, detail = "invalid schema", "it refers to itself without end, or cannot be applied to these arguments"
     raise RowError(cause, where + detail[:_MAX_DETAIL])
 

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -33,11 +33,7 @@ COLUMNS = pa.unify_schemas([TOKENS, _FACTS])
 MIN_PARALLEL_BYTES = 8 * 2**20
 
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-
-def spread(work: Callable[[T], R], parts: Iterable[T], on_every_core: bool) -> Iterator[R]:
+def spread[T, R](work: Callable[[T], R], parts: Iterable[T], on_every_core: bool) -> Iterator[R]:
     """In the order of `parts`."""
     if not on_every_core:
         return map(work, parts)
@@ -48,7 +44,7 @@ def spread(work: Callable[[T], R], parts: Iterable[T], on_every_core: bool) -> I
     return pool(delayed(_without_collection)(work, part) for part in parts)
 
 
-def _without_collection(work: Callable[[T], R], part: T) -> R:
+def _without_collection[T, R](work: Callable[[T], R], part: T) -> R:
     """A part makes many objects and hardly a cycle, so they are collected once, after it."""
     gc.disable()
     try:

@@ -47,7 +47,7 @@ class Ledger:
     entries: list[JsonObject] = field(default_factory=list)
     columns: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # by file
 
-    def add(self, other: "Ledger") -> None:
+    def add(self, other: Ledger) -> None:
         self.rows_read += other.rows_read
         self.formats += other.formats
         self.entries += other.entries
@@ -176,7 +176,7 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, str):
         try:
             parsed = json.loads(value.lower())
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return value.strip()
         value = parsed if isinstance(parsed, int | float | None) and parsed == parsed else value.strip()
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -61,7 +61,7 @@ def _is_allowed(value: Any, allowed: list[Any], schema: JsonObject) -> bool:
     if declared is dict:
         return any(_object_suits(value, one) for one in allowed)
     if item is dict:
-        return any(len(one) == len(value) and all(map(_object_suits, value, one)) for one in allowed)
+        return any(len(one) == len(value) and all(map(_object_suits, value, one, strict=True)) for one in allowed)
     if declared is list:
         return _loose(value) in map(_loose, allowed)
     return _loose([value])[0] in _loose(allowed)

@@ -32,7 +32,7 @@ class Candidate:
     run: RunFolder | None = None  # an evaluated one
 
     @classmethod
-    def of_run(cls, job: Job) -> "Candidate":
+    def of_run(cls, job: Job) -> Candidate:
         inputs = {
             "model": job.model.identity,
             "adapter": job.run.adapter_identity(),
@@ -44,7 +44,7 @@ class Candidate:
         )
 
     @classmethod
-    def of_adapter(cls, name: str, model: LocalModel, recipe: Recipe) -> "Candidate":
+    def of_adapter(cls, name: str, model: LocalModel, recipe: Recipe) -> Candidate:
         """`recipe` gives the rows as `data.train`."""
         if not model.adapter:
             raise UserError(f"{name} is a whole model. Name a run or a LoRA adapter.")

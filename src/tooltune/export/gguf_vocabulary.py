@@ -20,7 +20,7 @@ class Vocabulary:
     pre_tokenizer: str  # llama.cpp's name for the rules that split text before merging
 
     @classmethod
-    def of(cls, tokenizer: ChatTokenizer) -> "Vocabulary":
+    def of(cls, tokenizer: ChatTokenizer) -> Vocabulary:
         name = splitting_name(tokenizer.backend)
         assert name, "an unknown tokenizer is refused before the export starts"
         return cls(tokenizer, json.loads(tokenizer.backend.to_str()), name)

@@ -24,7 +24,7 @@ class LocalModel:
     template: str | None = None  # one that was saved with the adapter
 
     @classmethod
-    def locate(cls, name: str, revision: str | None = None, base: str | None = None) -> "LocalModel":
+    def locate(cls, name: str, revision: str | None = None, base: str | None = None) -> LocalModel:
         """`base` takes the place of the base model that an adapter names."""
         path = Path(name).expanduser()
         if RunFolder(path).exists:

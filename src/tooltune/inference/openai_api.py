@@ -61,7 +61,7 @@ class ChatServer:
             raise UserError(f"{self.url} refuses the requests: {self._cause(error)}") from None
         except openai.OpenAIError as error:
             raise ServerError(self._cause(error)) from None
-        except (AttributeError, IndexError, TypeError, json.JSONDecodeError):
+        except AttributeError, IndexError, TypeError, json.JSONDecodeError:
             raise ServerError("the answer is not a chat completion") from None
         if choice.finish_reason not in (None, "stop", "length", "tool_calls", "function_call"):
             raise ServerError(f"the reply ended with {choice.finish_reason}")

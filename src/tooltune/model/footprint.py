@@ -33,7 +33,7 @@ class Footprint:
     @classmethod
     def of(
         cls, config: Any, lora: LoraSettings, dtype: torch.dtype, *, on_cpu: bool, nf4: bool = False, shards: int = 1
-    ) -> "Footprint":
+    ) -> Footprint:
         with torch.device("meta"):
             model: Any = AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict()))
         output, size = model.get_output_embeddings(), dtype.itemsize

@@ -57,7 +57,7 @@ def padded_passes(batch: dict[str, Tensor], max_tokens: int) -> list[dict[str, T
 
 def rows_of(batch: dict[str, Tensor]) -> list[LabelledRow]:
     """Padding follows a row's last trained token, so it never enters a tree."""
-    return list(map(LabelledRow, batch["input_ids"].cpu().numpy(), batch["labels"].cpu().numpy()))
+    return list(map(LabelledRow, batch["input_ids"].cpu().numpy(), batch["labels"].cpu().numpy(), strict=True))
 
 
 def passes(rows: Sequence[LabelledRow], max_tokens: int) -> list[PrefixTree]:

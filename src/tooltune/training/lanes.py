@@ -105,7 +105,7 @@ class Lanes:
         _use_threads(self._threads // 2)
         try:
             helped = self._helper.submit(run, plan.lanes[1])
-            loss, *gradients = map(torch.add, run(plan.lanes[0]), helped.result())
+            loss, *gradients = map(torch.add, run(plan.lanes[0]), helped.result(), strict=True)
         finally:
             _use_threads(self._threads)
         gradients, of_leaves = gradients[: len(weights)], gradients[len(weights) :]

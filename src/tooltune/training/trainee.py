@@ -25,7 +25,7 @@ class MemoryPlan:
     forced: bool | None
 
     @classmethod
-    def of(cls, footprint: Footprint, settings: TrainingSettings, device: torch.device) -> "MemoryPlan":
+    def of(cls, footprint: Footprint, settings: TrainingSettings, device: torch.device) -> MemoryPlan:
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         memory = settings.max_memory_gb * GB if settings.max_memory_gb else free_memory(device, ranks)
         return cls(footprint, memory, settings.activation_checkpointing)

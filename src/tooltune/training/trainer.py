@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from accelerate.data_loader import prepare_data_loader
@@ -23,8 +23,6 @@ from tooltune.model.tree_forward import is_on_tree
 from tooltune.training import batching, lanes, sharding
 from tooltune.training.trainee import Trainee
 from tooltune.training.validation import Validation
-
-T = TypeVar("T")
 
 
 class TreeTrainer(SFTTrainer):
@@ -105,13 +103,13 @@ class TreeTrainer(SFTTrainer):
         loss = self._accumulate(model, self._in_step(batches, batching.padded([batching.FILLER])), run)
         return loss, int(inputs["attention_mask"].sum())
 
-    def _in_step(self, passes: list[T], filler: T) -> list[T]:
+    def _in_step[T](self, passes: list[T], filler: T) -> list[T]:
         """Sharded layers and TRL's metrics talk to the other ranks in each pass, so all must make equally many."""
         if self._is_on_tree and not self._is_sharded:
             return passes
         return [filler] * (self.most_of_ranks(len(passes)) - len(passes)) + passes
 
-    def _accumulate(self, model: Any, passes: list[T], run: Callable[[T], Tensor]) -> Tensor:
+    def _accumulate[T](self, model: Any, passes: list[T], run: Callable[[T], Tensor]) -> Tensor:
         total = torch.zeros((), device=self.args.device)
         for number, one in enumerate(passes, 1):
             # DDP exchanges gradients in the last pass only.

@@ -54,7 +54,7 @@ class Need:
     asked: Words
 
     @classmethod
-    def of(cls, row: Conversation) -> "Need":
+    def of(cls, row: Conversation) -> Need:
         names = {call.name for message in row.messages for call in message.calls}
         asked = " ".join(message.text for message in row.messages if message.role == "user")
         return cls([Described(tool) for tool in row.tools if tool.name in names], words(asked))

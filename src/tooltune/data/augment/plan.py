@@ -30,7 +30,7 @@ class Plan:
     varied_rows: int
 
     @classmethod
-    def of(cls, built: BuiltData, settings: AugmentSettings) -> "Plan":
+    def of(cls, built: BuiltData, settings: AugmentSettings) -> Plan:
         listings = Counter(
             frozenset(names) for batch in built.columns(built.train) for names in batch["tools"].to_pylist() if names
         )

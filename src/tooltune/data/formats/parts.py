@@ -25,7 +25,7 @@ class Draft:
     messages: list[Message] = field(default_factory=list)
 
     @classmethod
-    def of_row(cls, row: JsonObject) -> "Draft":
+    def of_row(cls, row: JsonObject) -> Draft:
         """Starts with the row's `tools` or `functions`, and its `system` column."""
         draft = cls(read_tools(row.get("tools")) or read_tools(row.get("functions")))
         draft.add("system", read_text(row.get("system"), "the system column"))

@@ -43,7 +43,7 @@ def rendered(url: str, request: JsonObject) -> str:
     try:
         body = request | {"model": ollama.MODEL_NAME, "_debug_render_only": True}
         return programs.request(url, "v1/chat/completions", body)["_debug_info"]["rendered_template"]
-    except (UserError, KeyError):
+    except UserError, KeyError:
         return ""
 
 
