@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 from tests import calendar_tools
 from tests.helpers import call_turn, read_source, tooltune, write_jsonl
 from tooltune import Call, Tool, UserError
+from tooltune.chat.functions import tools_in_file
 from tooltune.inference.toolbox import Toolbox
 
 
@@ -157,3 +158,15 @@ def test_a_python_file_as_data_tools(tmp_path):
     assert len([json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]) == 2
     (tmp_path / "tools.py").write_text("\nimport absent\n")
     assert "tools.py, line 2: ModuleNotFoundError" in tooltune(*arguments, status=1).stderr
+
+
+def test_a_return_type_that_only_a_type_checker_knows(tmp_path):
+    path = tmp_path / "deferred.py"
+    path.write_text(
+        'def rate(colour: Colour) -> Unknown:\n    "Rates."\n\nfrom typing import Literal\nColour = Literal["red"]\n'
+    )
+    (tool,) = tools_in_file(path)
+    assert tool.schema["parameters"]["properties"]["colour"]["type"] == "string"
+    path.write_text("def rate(colour: Unknown): ...")
+    with pytest.raises(UserError, match=r"A parameter of rate .*Unknown"):
+        tools_in_file(path)

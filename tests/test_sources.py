@@ -12,7 +12,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from tests.helpers import (
+from tooltune.model_files import download
+from tests.helpers import SMOLLM, (
     call_turn,
     read_source,
     tooltune,
@@ -164,6 +165,14 @@ def test_a_local_copy_gives_its_configurations_and_its_own_validation_split(tmp_
     assert counts(tmp_path, "data.config=ru") == (3, 1)
     assert counts(tmp_path, "data.config=en") == (6, 2)
     assert len(read_source(tmp_path, config="en", split="validation" if not has_card else "valid")[0]) == 2
+
+
+def test_a_download_under_a_timeout_of_decades(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    assert (download(SMOLLM, "model", None, ["config.json"]) / "config.json").is_relative_to(tmp_path)
 
 
 def test_a_hub_dataset_is_read_at_its_revision(tmp_path):

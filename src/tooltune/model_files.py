@@ -84,9 +84,11 @@ class ModelFiles:
 
 def download(name: str, kind: str, revision: str | None, patterns: list[str] | None, *, quietly: bool = False) -> Path:
     """The cached snapshot of a hub `model` or `dataset`. The folder is named after its commit."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
+    # Mirrors set this to decades to mean no limit, and httpcore2 2.19 overflows on more than 24 days.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
     with _hub_errors(name, kind, revision), disable_progress_bars() if quietly else nullcontext():
         return Path(snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=patterns))
 

@@ -6,6 +6,7 @@ import json
 import operator
 import sys
 import traceback
+from annotationlib import Format
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial, reduce
@@ -29,7 +30,7 @@ def tool_of(function: Callable[..., Any]) -> Tool:
     name = getattr(inner, "__name__", type(inner).__name__)
     if not name.isidentifier():
         raise UserError(f"A tool needs a name, and {name} has none. Define it with def.")
-    signature = inspect.signature(function)
+    signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
     # What a partial has fixed, such as a user's id, is not the model's to change.
     fixed = function.keywords if isinstance(function, partial) else {}
     # The fields are numbered, as a parameter may be called `schema` or `_private`.

@@ -87,7 +87,7 @@ def split_by_budget(rows: Sequence[LabelledRow], max_nodes: int) -> list[list[in
 def shared_prompt(rows: Sequence[LabelledRow]) -> PrefixTree:
     """The nodes that all rows begin with, up to the first that predicts a trained token."""
     shared = [shared for _, shared in _depth_first([row.context for row in rows])[1:]]
-    size = min(*shared, *(row.predictors.min(initial=len(row.context) - 1) for row in rows)) if shared else 0
+    size = min(*shared, *(int(row.predictors.min(initial=len(row.context) - 1)) for row in rows)) if shared else 0
     path = np.arange(size)
     return PrefixTree(rows[0].tokens[:size].astype(np.int64), path, np.full(size, size), [path], path[:0], path[:0])
 
