@@ -12,8 +12,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from tooltune.model_files import download
-from tests.helpers import SMOLLM, (
+from tests.helpers import (
+    SMOLLM,
     call_turn,
     read_source,
     tooltune,
@@ -24,6 +24,7 @@ from tests.helpers import SMOLLM, (
 )
 from tooltune.config import DataSettings
 from tooltune.data.build import Inputs
+from tooltune.model_files import download
 
 ROWS = [weather_row("Томск"), weather_row('Oslo; "north",\u2028\nNorway'), weather_row("Rome")]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
