@@ -102,6 +102,7 @@ def test_a_machine_without_a_compiler_trains_uncompiled_and_says_so_once(argumen
     variables = environment(CXX="/no/compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
     done = subprocess.run([*command, f"output_dir={tmp_path / 'run'}"], env=variables, capture_output=True, text=True)
     assert done.stderr.count("Running without compiled") == 1, done.stderr
+    assert done.stderr.rstrip().endswith("scores and releases it."), done.stderr  # no library complains at exit
     assert_same_training(tmp_path / "run", reference)
 
 

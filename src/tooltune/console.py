@@ -1,6 +1,5 @@
 """What every entry point does around its work: progress on standard error, and errors without a traceback."""
 
-import atexit
 import gc
 import io
 import json
@@ -27,14 +26,12 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
-@cache
 def _skip_needless_collections() -> None:
-    """Walking all of torch's objects, as they are imported and again at exit, takes seconds and frees nothing.
+    """Walking all of torch's objects again and again as they are imported takes time and frees nothing.
 
     Young objects are collected as usual, since their cycles may hold tensors.
     """
     gc.set_threshold(*gc.get_threshold()[:2], 100)
-    atexit.register(gc.freeze)
 
 
 @contextmanager
