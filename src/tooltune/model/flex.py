@@ -11,14 +11,13 @@ from tooltune.chat.prefix_tree import PrefixTree
 
 BLOCK = 128
 _NO_WINDOW = 2**30
-OPTIONS: Any = None
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None) -> Any:
     def score_mod(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return score if softcap is None else softcap * torch.tanh(score / softcap)
 
-    return flex_attention(query, key, value, score_mod, mask, scale, enable_gqa=True, kernel_options=OPTIONS)
+    return flex_attention(query, key, value, score_mod, mask, scale, enable_gqa=True)
 
 
 # Uncompiled, it would hold every score. Inside a compiled layer, it becomes part of that layer's graph.
